@@ -1,0 +1,84 @@
+"""Greenroom: actor-learner reinforcement learning in PyTorch.
+
+Names are imported when first used, so that `greenroom --help` and environment workers never load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from greenroom.agents.dqn.config import DQNConfig
+    from greenroom.agents.dqn.loss import Transitions
+    from greenroom.api.actors import DQN
+    from greenroom.api.counter import Counter
+    from greenroom.api.environments import make_env, make_environment_spec
+    from greenroom.api.evaluation import EvalResult, evaluate
+    from greenroom.api.loop import EnvironmentLoop
+    from greenroom.api.policy import TrainedPolicy, load_policy
+    from greenroom.api.savers import Checkpointer, Snapshotter
+    from greenroom.api.training import TrainResult, resume, train
+    from greenroom.core.errors import InputError, RunError
+    from greenroom.core.protocols import Actor, Logger, Observer
+    from greenroom.core.specs import EnvironmentSpec
+    from greenroom.runs.loggers import CSVLogger, InMemoryLogger, TensorBoardLogger, TerminalLogger
+
+_MODULES = {
+    "agents.dqn.config": ("DQNConfig",),
+    "agents.dqn.loss": ("Transitions",),
+    "api.actors": ("DQN",),
+    "api.counter": ("Counter",),
+    "api.environments": ("make_env", "make_environment_spec"),
+    "api.evaluation": ("EvalResult", "evaluate"),
+    "api.loop": ("EnvironmentLoop",),
+    "api.policy": ("TrainedPolicy", "load_policy"),
+    "api.savers": ("Checkpointer", "Snapshotter"),
+    "api.training": ("TrainResult", "resume", "train"),
+    "core.errors": ("InputError", "RunError"),
+    "core.protocols": ("Actor", "Logger", "Observer"),
+    "core.specs": ("EnvironmentSpec",),
+    "runs.loggers": ("CSVLogger", "InMemoryLogger", "TensorBoardLogger", "TerminalLogger"),
+}
+
+__all__ = [
+    "DQN",
+    "Actor",
+    "CSVLogger",
+    "Checkpointer",
+    "Counter",
+    "DQNConfig",
+    "EnvironmentLoop",
+    "EnvironmentSpec",
+    "EvalResult",
+    "InMemoryLogger",
+    "InputError",
+    "Logger",
+    "Observer",
+    "RunError",
+    "Snapshotter",
+    "TensorBoardLogger",
+    "TerminalLogger",
+    "TrainResult",
+    "TrainedPolicy",
+    "Transitions",
+    "evaluate",
+    "load_policy",
+    "make_env",
+    "make_environment_spec",
+    "resume",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("greenroom.testing")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("greenroom")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"greenroom.{module}"), name)
+    raise AttributeError(f"module 'greenroom' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "testing"]

@@ -1,0 +1,58 @@
+"""What a runner needs to know about an agent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+import torch
+from torch import nn
+
+from greenroom.core.protocols import Learner, Policy
+from greenroom.core.settings import Settings
+from greenroom.core.specs import EnvironmentSpec, has_large_images
+from greenroom.replay import Replay
+
+Mode = Literal["train", "evaluate", "deploy"]
+"""How a policy explores: in full, as much as its evaluation protocol says, or not at all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """What defaults may depend on, besides the spec."""
+
+    steps: int | None
+    num_envs: int
+
+    def horizon(self, spec: EnvironmentSpec) -> int:
+        """The steps to plan for, even in a run with no limit."""
+        return self.steps or (1_000_000 if has_large_images(spec.observations) else 100_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compute:
+    device: torch.device
+    bfloat16: bool = False
+    channels_last: bool = False
+    fused_optimizer: bool = True
+
+
+class Agent(Protocol):
+    """Builds each part on request, so that a runner can build it wherever that part is to live."""
+
+    name: ClassVar[str]
+    config_type: ClassVar[type[Settings]]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]]
+    code_settings: ClassVar[Mapping[str, str]]  # the parts that a user may replace, and a line on each
+    spec: EnvironmentSpec
+    config: Any  # with every value filled in
+
+    def __init__(self, spec: EnvironmentSpec, config: Any, budget: Budget, parts: Mapping[str, Any]) -> None:
+        """Fills in the defaults, and refuses what cannot work. `parts` holds the user's replacements."""
+
+    def make_network(self, compute: Compute) -> nn.Module: ...
+
+    def make_policy(self, network: Any, mode: Mode) -> Policy: ...
+
+    def make_replay(self, seed: int) -> Replay: ...
+
+    def make_learner(self, network: Any, compute: Compute, seed: int) -> Learner: ...

@@ -1,0 +1,79 @@
+"""DQN's network: built in, with the user's torso, or wholly the user's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.agents.definition import Compute
+from greenroom.agents.dqn.config import DQNConfig
+from greenroom.core.errors import InputError
+from greenroom.core.nest import Nest
+from greenroom.core.specs import EnvironmentSpec, count_actions
+from greenroom.networks.custom import as_module, probe
+from greenroom.networks.heads import QHead
+from greenroom.networks.inputs import Inputs
+from greenroom.networks.noisy import noisy_layers
+from greenroom.networks.torsos import NestTorso
+
+
+class QNetwork(nn.Module):
+    """Observations as the environment emits them -> [B, A] values, or [B, A, M] logits or quantiles."""
+
+    atoms: Tensor | None
+
+    def __init__(self, spec: EnvironmentSpec, config: DQNConfig, compute: Compute, *, network: Any, torso: Any) -> None:
+        super().__init__()
+        self.custom = network is not None or torso is not None
+        self.device = compute.device
+        self.num_actions = count_actions(spec.actions, "DQN")
+        self._bfloat16 = compute.bfloat16
+        self.inputs = Inputs(spec.observations, center_images=config.center_images)
+        outputs = {"scalar": 1, "c51": config.num_atoms, "quantile": config.num_quantiles}[config.head]
+        self.head: QHead | None = None
+        if network is not None:
+            self.body = as_module(network, spec, "network")
+            self._check_output(probe(self.body, self.inputs, "network"), outputs, config.head)
+        else:
+            layers = list(zip(config.conv_filters, config.conv_kernels, config.conv_strides, strict=True))
+            self.body = NestTorso(spec.observations, layers) if torso is None else as_module(torso, spec, "torso")
+            self.head = QHead(
+                probe(self.body, self.inputs, "torso")[0].numel(),
+                config.hidden_sizes,
+                actions=self.num_actions,
+                outputs=outputs,
+                dueling=config.dueling,
+                noise_sigma=config.noisy_sigma if config.noisy else None,
+            )
+        atoms = torch.linspace(config.min_value, config.max_value, outputs) if config.head == "c51" else None
+        self.register_buffer("atoms", atoms)
+        self.noisy_layers = noisy_layers(self)
+        self.to(compute.device).eval()
+        if compute.channels_last:
+            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.inputs.use_channels_last()
+
+    def _check_output(self, output: Tensor, outputs: int, head: str) -> None:
+        expected = [self.num_actions] if outputs == 1 else [self.num_actions, outputs]
+        if list(output.shape[1:]) != expected:
+            raise InputError(
+                f"The network returns {list(output.shape[1:])} for each observation, but {self.num_actions} "
+                f"actions with a {head} head need {expected}. To have the head added, pass it as torso."
+            )
+
+    def forward(self, observation: Nest) -> Tensor:
+        encoded = self.inputs(observation)
+        if not self._bfloat16:
+            return self._layers(encoded)
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return self._layers(encoded).float()
+
+    def _layers(self, encoded: Nest) -> Tensor:
+        output = self.body(encoded)
+        return output if self.head is None else self.head(output.flatten(1))
+
+    def values(self, output: Tensor) -> Tensor:
+        """The expected return of each action: [B, A]."""
+        if output.ndim == 2:
+            return output
+        return output.mean(-1) if self.atoms is None else output.softmax(-1) @ self.atoms

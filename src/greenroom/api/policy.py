@@ -1,0 +1,160 @@
+"""A trained policy on its own, for inference."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from greenroom.agents.definition import Agent, Budget, Compute
+from greenroom.api.acting import Stream
+from greenroom.api.registry import BUILT_IN, find_agent
+from greenroom.core import code, seeding
+from greenroom.core.errors import InputError
+from greenroom.core.rows import Rows, time_step
+from greenroom.core.spec_json import spec_from_json, spec_to_json
+from greenroom.core.specs import EnvironmentSpec, count_actions, is_discrete
+from greenroom.envs.checks import Checker
+from greenroom.envs.config import AtariConfig, EnvConfig
+from greenroom.envs.single import Environment
+from greenroom.envs.source import EnvSource
+from greenroom.networks.custom import load_weights
+from greenroom.runs import snapshots
+from greenroom.runs.snapshots import Snapshot
+
+_PREPROCESSING = ("env_kwargs", "max_episode_steps", "action_mask")
+
+
+def describe_policy(
+    agent: Agent,
+    *,
+    agent_name: str,
+    custom: Sequence[str],
+    source: EnvSource | None,
+    needs_legal: bool,
+    env_steps: int,
+) -> dict[str, Any]:
+    """All that rebuilds a policy around its weights, as JSON values."""
+    environment = None
+    if source is not None:
+        preprocessing = {name: getattr(source.config, name) for name in _PREPROCESSING} | source.atari.given()
+        environment = {"env": code.name_of(source.env)} | preprocessing
+    description = {
+        "agent": agent_name,
+        "settings": agent.config.given(),
+        "custom": list(custom),
+        "spec": spec_to_json(agent.spec),
+        "environment": environment,
+        "needs_legal": needs_legal,
+        "env_steps": env_steps,
+    }
+    return json.loads(json.dumps(description))
+
+
+def saved_source(description: dict[str, Any], env: Any = None) -> EnvSource:
+    """The snapshot's environment, or `env` with the same preprocessing. Building it may import code."""
+    saved = description["environment"] or {"env": code.UNNAMED}
+    if env is None and saved["env"] == code.UNNAMED:
+        raise InputError("This policy's environment was a Python object, which is not saved. Give it as env.")
+    source = EnvSource(saved["env"], EnvConfig.pick(saved), AtariConfig.pick(saved))
+    return source.for_evaluation(saved["env"] if env is None else env)
+
+
+def rebuild(snapshot: Snapshot, module: Any, agent: Any) -> tuple[Agent, torch.nn.Module]:
+    """The agent and its network on the CPU. `module` stands for whichever part of that was the user's."""
+    description = snapshot.description
+    if agent is None and description["agent"] not in BUILT_IN:
+        raise InputError(f"This policy is of your own agent ({description['agent']}). Pass its class as agent=.")
+    if description["custom"] and module is None:
+        raise InputError(
+            f"This policy has your own {description['custom'][0]}, whose code is not in the snapshot. Pass the "
+            "module, or the function that builds it, as network=."
+        )
+    if module is not None and not description["custom"]:
+        raise InputError("This policy has a built-in network. Leave network out.")
+    agent_type = find_agent(description["agent"] if agent is None else agent)
+    built = agent_type(
+        spec_from_json(description["spec"]),
+        agent_type.config_type.pick(description["settings"]),
+        Budget(steps=None, num_envs=1),
+        dict.fromkeys(description["custom"], code.resolve(module)),
+    )
+    with seeding.isolated(0):
+        network = built.make_network(Compute(device=torch.device("cpu")))
+    load_weights(network, snapshot.weights)
+    return built, network
+
+
+class TrainedPolicy:
+    """Acts without exploring or learning. `load_policy` makes one."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        network: torch.nn.Module,
+        description: dict[str, Any],
+        seed: int | None,
+        source: EnvSource | None = None,
+    ) -> None:
+        self.spec: EnvironmentSpec = agent.spec
+        self.env_steps: int = description["env_steps"]
+        self._description, self._seed, self._source = description, seed, source
+        self._stream = Stream(agent.make_policy(network, "deploy"), agent.spec, seed)
+        self._checker = Checker("The caller", agent.spec, use_action_mask=False)
+        self._first = True
+
+    def reset(self) -> None:
+        """Call at the start of each episode."""
+        self._first = True
+
+    def act(self, observation: Any, reward: float | None = None, legal: Any = None) -> Any:
+        """The environment's own action for one observation, as the environment emits it."""
+        if legal is not None:
+            legal, count = np.asarray(legal, bool), count_actions(self.spec.actions, "legal")
+            if legal.shape != (count,) or not legal.any():
+                raise InputError(f"legal must have one flag for each of {count} actions, and allow at least one.")
+        elif self._description["needs_legal"]:
+            raise InputError("This policy was trained with legal moves. Pass them, as act(observation, legal=mask).")
+        observation = self._checker.observation(observation)
+        step = time_step(
+            observation,
+            reward=reward or 0.0,
+            discount=1.0,
+            first=self._first,
+            last=False,
+            info={},
+            legal=legal,
+        )
+        self._first = False
+        action, _ = self._stream.act(Rows.stack([step]))
+        return int(action) if is_discrete(self.spec.actions) else action
+
+    def make_env(self, seed: int | None = None, render: bool = False) -> Environment:
+        """The environment that this policy was evaluated on, preprocessed in the same way."""
+        source = self._source or saved_source(self._description)
+        if self._source is None and ":" in source.env:
+            raise InputError(
+                f"This policy's environment needs {source.env} to be imported, which a loaded policy never does. "
+                f"If you trust that code, build it with greenroom.make_env({source.env!r})."
+            )
+        return source.single(seed=self._seed if seed is None else seed, role="evaluator", render=render)
+
+
+def load_policy(
+    path: str | os.PathLike[str],
+    *,
+    which: str = "best",
+    seed: int | None = None,
+    network: Any = None,
+    agent: Any = None,
+) -> TrainedPolicy:
+    """Loads a run's "best" or "latest" snapshot, or a snapshot file, onto the CPU.
+
+    This starts no process and imports no code that the files name, so a policy that was trained with your own
+    network or torso needs it again as `network`.
+    """
+    snapshot = snapshots.read(snapshots.find(Path(path), which))
+    return TrainedPolicy(*rebuild(snapshot, network, agent), snapshot.description, seed)

@@ -1,0 +1,32 @@
+"""Finds an agent by its name, its config, or the user's code."""
+
+from typing import Any
+
+from greenroom.agents.definition import Agent
+from greenroom.agents.dqn.agent import DQNAgent
+from greenroom.core import code
+from greenroom.core.errors import InputError, unknown
+from greenroom.core.protocols import require_methods
+
+BUILT_IN: dict[str, type[Agent]] = {DQNAgent.name: DQNAgent}
+
+
+def find_agent(agent: Any) -> type[Agent]:
+    if isinstance(agent, str) and not code.is_code(agent):
+        if agent not in BUILT_IN:
+            raise unknown("agent", agent, BUILT_IN)
+        return BUILT_IN[agent]
+    for built_in in BUILT_IN.values():
+        if isinstance(agent, built_in.config_type):
+            return built_in
+    found = code.resolve(agent)
+    if not isinstance(found, type):
+        raise InputError(f"{agent!r} is not an agent's name, config or class. Try {', '.join(BUILT_IN)}.")
+    require_methods(found, Agent)
+    return found
+
+
+def saved_name(agent: Any) -> str:
+    """What finds the same agent in a later process."""
+    found = find_agent(agent)
+    return found.name if found in BUILT_IN.values() else code.name_of(agent)

@@ -1,0 +1,120 @@
+"""One function per command. Each reads its flags, calls the Python function, and prints the outcome."""
+
+import contextlib
+import dataclasses
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from greenroom.agents.definition import Agent
+from greenroom.api import evaluation, training
+from greenroom.api.plan import setting_classes
+from greenroom.api.registry import find_agent
+from greenroom.cli.flags import Parser, add_settings, flag
+from greenroom.core import code
+from greenroom.core.errors import InputError
+from greenroom.runs import config_file
+from greenroom.runs.folder import RunFolder
+from greenroom.runs.loggers import show
+
+_IMPORTS = "This imports the code that the run names, so use it on folders that you trust."
+_ENV = "a Gymnasium id, or module:callable or file.py:callable that returns an environment"
+
+
+def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:
+    parser.add_argument("--env", help=_ENV)
+    parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one instead")
+    parser.add_argument("--config", metavar="FILE.toml", help="settings; flags win over them")
+    titles = ("the run", "the environment", "Atari", "the machine (tuned if left out)", agent.name)
+    for title, settings in zip(titles, setting_classes(agent), strict=True):
+        add_settings(parser, title, settings)
+    group = parser.add_argument_group("your own code, as module:callable or file.py:callable")
+    for name, text in agent.code_settings.items():
+        group.add_argument(flag(name), metavar="CODE", help=text)
+    for name in ("observer", "logger", "evaluator"):
+        group.add_argument(flag(name), dest=f"{name}s", action="append", metavar="CODE", help="may be repeated")
+    parser.epilog = f"Presets of {agent.name}: {', '.join(agent.presets)}."
+
+
+def _read_run_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
+    values = parser.read(arguments)
+    if "env_kwargs" in values:
+        values["env_kwargs"] = {key: value for pairs in values["env_kwargs"] for key, value in pairs.items()}
+    return values
+
+
+def _subject(arguments: list[str], kind: str, example: str) -> str | None:
+    """The first word decides which flags exist. Only a request for help may leave it out."""
+    if arguments and not arguments[0].startswith("-"):
+        return arguments[0]
+    if {"-h", "--help"}.isdisjoint(arguments):
+        raise InputError(f"Name the {kind} before any flags, as in `{example}`.")
+    return None
+
+
+def train(arguments: list[str]) -> None:
+    parser = Parser("greenroom train", "Train an agent. Settings left out follow from environment and budget.")
+    parser.usage = "greenroom train AGENT --env ENV [settings]"
+    parser.add_argument("agent", metavar="AGENT", help="dqn")
+    parser.add_argument("--dir", help="the run folder (default: a new one under runs/)")
+    parser.add_argument("--resume", action="store_true", help="continue the run in --dir, if there is one")
+    _add_run_flags(parser, find_agent(_subject(arguments, "agent", "greenroom train dqn --env CartPole-v1") or "dqn"))
+    _report(training.train(**_read_run_flags(parser, arguments)))
+
+
+def resume(arguments: list[str]) -> None:
+    parser = Parser("greenroom resume", f"Continue a run. --steps is the total. {_IMPORTS}")
+    parser.usage = "greenroom resume DIR [--checkpoint STEP] [settings]"
+    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("--checkpoint", metavar="STEP", help="go back to this one (default: the newest)")
+    agent = "dqn"
+    if directory := _subject(arguments, "run folder", "greenroom resume runs/a --steps 1e6"):
+        folder = RunFolder(Path(directory))
+        folder.require_run()
+        agent = config_file.read(folder.config).get("agent", code.UNNAMED)
+        if agent == code.UNNAMED:
+            raise InputError(f"{folder.config} names no agent that can be imported. Resume it from Python.")
+    _add_run_flags(parser, find_agent(agent))
+    _report(training.resume(**_read_run_flags(parser, arguments)))
+
+
+def _report(result: training.TrainResult) -> None:
+    folder = RunFolder(result.dir)
+    print(f"Trained for {result.env_steps:,} steps and {result.updates:,} updates in {result.wall_seconds:,.0f} s.")
+    lines = {
+        "Best evaluation": None if result.best_score is None else show(result.best_score),
+        "Curves": result.curves,
+        "Video": result.video,
+        "All metrics": f"tensorboard --logdir={shlex.quote(str(folder.logs))}",
+        "Play it": folder.command("eval"),
+    }
+    for label, value in lines.items():
+        if value is not None:
+            print(f"  {label + ':':17}{value}")
+
+
+def evaluate(arguments: list[str]) -> None:
+    parser = Parser("greenroom eval", f"Play a trained policy. {_IMPORTS}")
+    parser.add_argument("dir", metavar="DIR", help="a run folder or a snapshot file")
+    parser.add_argument("--episodes", metavar="N", help="default: 10")
+    parser.add_argument("--env", help=f"play another one: {_ENV}")
+    parser.add_argument("--which", metavar="best|latest", help="default: best")
+    parser.add_argument("--seed", metavar="S", help="default: 0")
+    parser.add_argument("--max-steps", metavar="N", help="cut episodes here (default: the run's eval_max_steps)")
+    parser.add_argument("--network", metavar="CODE", help="your network or torso, if the run could not name it")
+    parser.add_argument("--observer", dest="observers", action="append", metavar="CODE", help="may be repeated")
+    parser.add_argument("--video", metavar="FILE.mp4", help="film one episode")
+    parser.add_argument("--render", action="store_true", help="show the episodes in a window")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    values = parser.read(arguments)
+    as_json = values.pop("json", False)
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the user's code prints stays out of the result
+        result = evaluation.evaluate(**values)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+    else:
+        print(
+            f"Mean return {show(result.return_mean)} (std {show(result.return_std)}) over {result.episodes} episodes."
+        )

@@ -1,0 +1,77 @@
+"""Makes flags from settings classes. Values stay text here; the classes validate them."""
+
+import argparse
+import ast
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from greenroom.core.errors import InputError, unknown
+from greenroom.core.settings import AUTO, Counts, Settings, setting_types
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake as one message, and leaves out of its result every flag that was not given."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """Flags may be written with underscores too, as they are in Python and TOML."""
+        parsed, rest = self.parse_known_args([_with_hyphens(word) for word in arguments])
+        if flags := [word.partition("=")[0] for word in rest if word.startswith("--")]:
+            raise unknown("setting", flags[0], self._option_string_actions)
+        if rest:
+            self.error(f"Unexpected argument {rest[0]!r}")
+        return vars(parsed)
+
+
+def _with_hyphens(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_settings(parser: Parser, title: str, settings: type[Settings]) -> None:
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(settings):
+        kind, name = setting_types(settings)[field.name], flag(field.name)
+        default = "" if field.default is AUTO else f" (default: {str(field.default).lower()})"
+        text = (field.metadata.get("help", "") + default).replace("%", "%%")
+        if kind is bool:
+            group.add_argument(name, nargs="?", const=True, metavar="BOOL", help=f"{text}; or --no-{name[2:]}")
+            group.add_argument(f"--no-{name[2:]}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
+        elif kind == Counts:
+            group.add_argument(name, nargs="*", metavar="N", help=text)
+        elif get_origin(kind) is dict:
+            group.add_argument(name, nargs="+", action="extend", type=_pairs, metavar="KEY=VALUE", help=text)
+        else:
+            group.add_argument(
+                name, metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else "X", help=text
+            )
+
+
+def _pairs(word: str) -> dict[str, Any]:
+    """KEY=VALUE, or a JSON object."""
+    key, equals, value = word.partition("=")
+    pairs = {key: _literal(value)} if equals and key.isidentifier() else _literal(word)
+    if not isinstance(pairs, dict):
+        raise argparse.ArgumentTypeError(f"{word!r} is neither KEY=VALUE nor a JSON object")
+    return pairs
+
+
+def _literal(text: str) -> Any:
+    """Reads JSON's spelling and Python's: neither false nor False may arrive as text, which would be true."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError):
+            continue
+    return text

@@ -1,0 +1,55 @@
+"""The entry point: picks the command, and turns its outcome into an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import greenroom
+from greenroom.core.errors import InputError, RunError, unknown
+
+_COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate"}
+_HELP = """\
+usage: greenroom COMMAND ...
+
+Actor-learner reinforcement learning in PyTorch.
+
+commands:
+  train AGENT --env ENV   train an agent, as in: greenroom train dqn --env CartPole-v1 --steps 50000
+  resume DIR              continue a run from its last checkpoint
+  eval DIR                play a trained policy
+
+`greenroom COMMAND --help` lists a command's settings, and `greenroom --version` prints the version.
+Exit status: 0 done, 1 failure, 2 bad input, 130 or 143 stopped by SIGINT or SIGTERM."""
+
+
+class _Notices(logging.Handler):
+    """Looks up standard error on each use, because the progress bar redirects it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"greenroom {greenroom.__version__}" if name == "--version" else _HELP)
+        return 0
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    log, notices = logging.getLogger("greenroom"), _Notices()
+    log.setLevel(logging.INFO)
+    log.addHandler(notices)
+    try:
+        if name not in _COMMANDS:
+            raise unknown("command", name, _COMMANDS)
+        from greenroom.cli import commands  # loads torch
+
+        getattr(commands, _COMMANDS[name])(arguments)
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        log.removeHandler(notices)
+    return 0

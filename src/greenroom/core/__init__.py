@@ -1,0 +1,1 @@
+"""Specs, rows, settings and the protocols that every other part speaks."""

@@ -1,0 +1,22 @@
+"""The errors whose message alone tells the user what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, file or environment that cannot be used. The command exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run failed for a known reason, such as a full disk. The command exits with status 1."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the closest match or the choices."""
+    choices = sorted(known)
+    if len(choices) <= 16:
+        return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
+    close = difflib.get_close_matches(name, choices, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else "`greenroom train AGENT --help` lists them all."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")

@@ -1,0 +1,30 @@
+"""Nests: arrays inside dicts and tuples. Dict entries are always visited in sorted key order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optree
+
+Nest = Any
+
+
+def apply(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
+    return optree.tree_map(function, nest, *others)
+
+
+def leaves(nest: Nest) -> list[Any]:
+    return optree.tree_leaves(nest)
+
+
+def paths(nest: Nest) -> list[tuple[Any, ...]]:
+    return optree.tree_paths(nest)
+
+
+def builder(template: Nest) -> Callable[[list[Any]], Nest]:
+    """A function that arranges leaves as `template` does."""
+    return optree.tree_structure(template).unflatten
+
+
+def label(root: str, path: tuple[Any, ...]) -> str:
+    """A leaf's name as a user would index it, such as observation['arm'][0]."""
+    return root + "".join(f"[{key!r}]" for key in path)

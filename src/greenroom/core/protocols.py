@@ -1,0 +1,113 @@
+"""The parts that a runner schedules. A class fits by having the methods."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import dm_env
+import numpy as np
+
+from greenroom.core.errors import InputError
+from greenroom.core.rows import Batch, Extras, Rows
+from greenroom.core.specs import EnvironmentSpec
+
+if TYPE_CHECKING:
+    import torch
+
+Record = dict[str, Any]
+
+
+class BatchedEnvironment(Protocol):
+    spec: EnvironmentSpec
+    num_streams: int
+
+    def reset(self, seed: int | None) -> Rows:
+        """Starts a new episode in every stream."""
+
+    def step(self, actions: np.ndarray) -> Rows:
+        """Takes one action per row of the previous batch. After a last row, the stream restarts instead."""
+
+    def member(self, stream: int) -> Any:
+        """The stream's own environment, for observers; None if it does not live here as an object."""
+
+    def state_dict(self) -> Any:
+        """What `load_state_dict` needs to carry on in mid-episode; None if that cannot be done."""
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class PolicyState:
+    """All that changes while a policy acts. Whoever runs the policy owns this, and saves it."""
+
+    rng: np.random.Generator
+    memory: dict[str, Any] = field(default_factory=dict)  # arrays or tensors indexed by stream
+    env_steps: int = 0  # training steps over all actors, for schedules
+
+
+class Policy(Protocol):
+    def initial_memory(self, num_streams: int) -> dict[str, Any]: ...
+
+    def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
+        """One action per row, and extras to store with it. Actions for last rows are discarded."""
+
+    def metrics(self, state: PolicyState) -> Record:
+        """Values to log with each episode, such as the current epsilon."""
+
+
+class Update(NamedTuple):
+    metrics: "dict[str, torch.Tensor]"  # scalars, read on the host only when they are logged
+    priorities: "torch.Tensor | None"  # one per item
+
+
+class Learner(Protocol):
+    batch_size: int
+    updates_per_round: int
+
+    def update(self, batches: Batch) -> Update:
+        """Makes one update from each consecutive `batch_size` items."""
+
+    def weights(self) -> "dict[str, torch.Tensor]":
+        """The state of the network that policies act with."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Actor(Protocol):
+    def select_action(self, observation: Any) -> Any: ...
+
+    def observe_first(self, timestep: dm_env.TimeStep) -> None: ...
+
+    def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None: ...
+
+    def update(self) -> None: ...
+
+
+class Observer(Protocol):
+    """Watches one stream's episodes, and adds columns to each episode's record."""
+
+    def observe_first(self, env: Any, timestep: dm_env.TimeStep) -> None: ...
+
+    def observe(self, env: Any, timestep: dm_env.TimeStep, action: Any) -> None: ...
+
+    def get_metrics(self) -> Mapping[str, Any]: ...
+
+
+class Logger(Protocol):
+    def write(self, record: Record) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def require_methods(value: Any, protocol: type) -> None:
+    """Refuses a user's object that lacks a method of `protocol`, before it is first needed."""
+    needed = [name for name, member in vars(protocol).items() if callable(member) and name[0] != "_"]
+    if missing := [name for name in needed if not callable(getattr(value, name, None))]:
+        raise InputError(
+            f"{getattr(value, '__name__', type(value).__name__)} cannot serve as {protocol.__name__.lower()}: it lacks "
+            f"{', '.join(missing)}. It needs the methods {', '.join(needed)}."
+        )

@@ -1,0 +1,116 @@
+"""The one data format from environment to learner.
+
+Row t holds an observation, the reward and discount that arrived with it, and then the action chosen from it.
+An episode's final observation has a row of its own. A time limit is `last` with discount 1; termination has
+discount 0. Discrete actions count from 0, wherever the environment's own range starts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dm_env
+import numpy as np
+
+from greenroom.core import nest
+from greenroom.core.nest import Nest
+
+Extras = dict[str, np.ndarray]
+
+
+class TimeStep(dm_env.TimeStep):
+    """A dm_env time step that also carries the environment's `info` and its legal moves."""
+
+    info: Mapping[str, Any]
+    legal: np.ndarray | None
+
+
+def time_step(
+    observation: Nest,
+    *,
+    reward: float,
+    discount: float,
+    first: bool,
+    last: bool,
+    info: Mapping[str, Any],
+    legal: np.ndarray | None,
+) -> TimeStep:
+    if first:
+        step = TimeStep(dm_env.StepType.FIRST, None, None, observation)
+    else:
+        kind = dm_env.StepType.LAST if last else dm_env.StepType.MID
+        step = TimeStep(kind, np.float64(reward), np.float64(discount), observation)
+    step.info, step.legal = info, legal
+    return step
+
+
+@dataclass(slots=True)
+class Rows:
+    """The newest row of each of B streams. A stream is one (environment, seat) pair's rows, in order."""
+
+    stream: np.ndarray  # [B] int64
+    observation: Nest  # [B, ...]
+    reward: np.ndarray  # [B] float64; 0 on first rows
+    discount: np.ndarray  # [B] float64; 1 on first rows
+    first: np.ndarray  # [B] bool
+    last: np.ndarray  # [B] bool
+    legal: np.ndarray | None = None  # [B, A] bool, where the environment restricts moves
+    info: Sequence[Mapping[str, Any]] = ()  # for observers; never stored
+
+    @classmethod
+    def stack(cls, steps: Sequence[dm_env.TimeStep], first_stream: int = 0) -> "Rows":
+        """One row per time step, copied, in consecutive streams."""
+        first = [step.step_type == dm_env.StepType.FIRST for step in steps]
+        masks = [getattr(step, "legal", None) for step in steps]
+        return cls(
+            stream=np.arange(first_stream, first_stream + len(steps)),
+            observation=nest.apply(lambda *leaves: np.array(leaves), *(step.observation for step in steps)),
+            reward=np.array([0.0 if new else s.reward for s, new in zip(steps, first, strict=True)], float),
+            discount=np.array([1.0 if new else s.discount for s, new in zip(steps, first, strict=True)], float),
+            first=np.array(first),
+            last=np.array([step.step_type == dm_env.StepType.LAST for step in steps]),
+            legal=None if masks[0] is None else np.array(masks),
+            info=[getattr(step, "info", {}) for step in steps],
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Rows"]) -> "Rows":
+        columns = nest.apply(lambda *leaves: np.concatenate(leaves), *(part.columns() for part in parts))
+        return cls(**columns, info=[info for part in parts for info in part.info])
+
+    def columns(self) -> dict[str, Any]:
+        names = ("stream", "observation", "reward", "discount", "first", "last", "legal")
+        return {name: getattr(self, name) for name in names}
+
+    def time_step(self, index: int) -> TimeStep:
+        return time_step(
+            nest.apply(lambda leaf: leaf[index], self.observation),
+            reward=self.reward[index],
+            discount=self.discount[index],
+            first=self.first[index],
+            last=self.last[index],
+            info=self.info[index] if self.info else {},
+            legal=None if self.legal is None else self.legal[index],
+        )
+
+
+@dataclass(slots=True)
+class Batch:
+    """B windows of T consecutive rows, each from one episode: arrays in replay, tensors in a learner.
+
+    A window that meets the end of its episode repeats the final row with `valid` false, so the row at T - 1
+    is always the one to bootstrap from.
+    """
+
+    observation: Nest  # [B, T, ...], or [B, 2, ...] for the two ends of each window
+    action: Any  # [B, T, ...]
+    reward: Any  # [B, T] float32
+    discount: Any  # [B, T] float32
+    last: Any  # [B, T] bool
+    valid: Any  # [B, T] bool
+    legal: Any  # [B, T, A] bool, or None
+    extras: dict[str, Any]  # [B, T, ...]
+    probability: Any  # [B] float32, the chance of drawing this item; None where all are equally likely
+
+    def columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}

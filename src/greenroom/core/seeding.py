@@ -1,0 +1,50 @@
+"""Independent seeds from a run's one seed, and the global generators that users' code may draw from."""
+
+import contextlib
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+def derive(seed: int, *purpose: object) -> int:
+    """A 30-bit seed for one purpose: adding a stream number still fits the emulator's signed integers."""
+    digest = hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()
+    return int.from_bytes(digest[:4]) >> 2
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):  # environment workers never import it
+        torch.manual_seed(seed)
+
+
+def global_state() -> dict[str, Any]:
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        state["cuda"] = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return state
+
+
+def restore_globals(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if "torch" in state and (torch := sys.modules.get("torch")):
+        torch.set_rng_state(state["torch"])
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextlib.contextmanager
+def isolated(seed: int) -> Iterator[None]:
+    """Seeds the global generators for a block, and leaves no trace in them afterwards."""
+    before = global_state()
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        restore_globals(before)

@@ -1,0 +1,101 @@
+"""Frozen dataclasses of plain values that validate themselves and become flags and TOML keys."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Self, get_type_hints
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from greenroom.core.errors import InputError
+
+
+class _Auto:
+    def __repr__(self) -> str:
+        return "auto"
+
+    def __reduce__(self) -> str:
+        return "AUTO"
+
+
+AUTO: Any = _Auto()
+"""A value that is left to the preset, or else chosen from the environment, the budget or the machine."""
+
+
+def _number(value: Any) -> Any:
+    """Lets 1e6 and 1_000_000 stand for an integer, and keeps true from standing for 1."""
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if isinstance(value, str):
+        try:
+            return Decimal(value)
+        except InvalidOperation:
+            raise ValueError("expected a number such as 250000, 2.5e5 or 0.99") from None
+    return value
+
+
+def _sequence(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_number)]
+Natural = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_number)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Counts = Annotated[tuple[Count, ...], BeforeValidator(_sequence)]
+
+
+def setting(help: str, default: Any = AUTO, *, fixed: bool = False) -> Any:
+    """A field of a `Settings` class. A `fixed` one cannot change when a run resumes."""
+    return dataclasses.field(default=default, metadata={"help": help, "fixed": fixed})
+
+
+@functools.cache
+def setting_types(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls, include_extras=True)
+
+
+_adapter = functools.cache(TypeAdapter)
+
+
+def check(name: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, from text if need be."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        raise InputError(f"Bad value {value!r} for {name}: {reason}.") from None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Flags and TOML have no None, so the text "none" stands for it, as "auto" does for the default."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, str):
+                value = {"auto": field.default, "none": None}.get(value, value)
+            if value is not AUTO:
+                value = check(field.name, value, setting_types(type(self))[field.name])
+            object.__setattr__(self, field.name, value)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> Self:
+        """An instance from those of `values` that belong to this class."""
+        return cls(**{name: values[name] for name in cls.names() if name in values})
+
+    def given(self) -> dict[str, Any]:
+        """The values that are not left to be chosen."""
+        return {name: value for name in self.names() if (value := getattr(self, name)) is not AUTO}
+
+    def fill(self, **defaults: Any) -> Self:
+        """A copy in which `defaults` replace the values that were left to be chosen."""
+        return type(self)(**defaults | self.given())

@@ -1,0 +1,133 @@
+"""What an environment emits and accepts, in dm_env's spec classes plus three of our own."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from dm_env import specs
+
+from greenroom.core import nest
+from greenroom.core.errors import InputError
+from greenroom.core.nest import Nest
+
+Padding = Literal["zero", "repeat"]
+
+
+class CategoricalArray(specs.BoundedArray):
+    """Integers that name categories from `minimum` to `maximum`: MultiDiscrete, or Discrete with a start."""
+
+
+class FrameStack(specs.BoundedArray):
+    """The latest frames along axis 0, oldest first. `padding` fills the stack when an episode starts."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: Any,
+        minimum: Any,
+        maximum: Any,
+        name: str | None = None,
+        padding: Padding = "zero",
+    ) -> None:
+        super().__init__(shape, dtype, minimum, maximum, name)
+        self.padding = padding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameStack, (self.shape, self.dtype, self.minimum, self.maximum, self.name, self.padding)
+
+
+class GameScore(specs.Array):
+    """Rewards that are points in an arcade game. Their scale is arbitrary, so agents clip them by default."""
+
+
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    observations: Nest
+    actions: specs.Array
+    rewards: specs.Array
+    discounts: specs.Array
+
+
+def environment_spec(observations: Nest, actions: specs.Array, rewards: specs.Array | None = None) -> EnvironmentSpec:
+    """A spec with the usual discount, and by default an unbounded reward."""
+    discounts = specs.BoundedArray((), np.float64, 0, 1, "discount")
+    return EnvironmentSpec(observations, actions, rewards or specs.Array((), np.float64, "reward"), discounts)
+
+
+def is_categorical(spec: specs.Array) -> bool:
+    return isinstance(spec, specs.DiscreteArray | CategoricalArray)
+
+
+def is_discrete(spec: specs.Array) -> bool:
+    """Whether this is one integer out of a known range."""
+    return isinstance(spec, specs.BoundedArray) and spec.shape == () and spec.dtype.kind in "iu"
+
+
+def first_action(spec: specs.Array) -> int:
+    """What to add to a policy's action, which counts from 0, to get the environment's own."""
+    return int(spec.minimum) if is_discrete(spec) else 0
+
+
+def count_actions(spec: specs.Array, needed_by: str) -> int:
+    if not is_discrete(spec):
+        kind = "continuous" if spec.dtype.kind == "f" else "several choices at once"
+        raise InputError(
+            f"{needed_by} needs a Discrete action space, but this environment's actions are {kind} "
+            f"({describe(spec)}). Use an environment with one choice among a fixed set of actions."
+        )
+    return int(spec.maximum) - int(spec.minimum) + 1
+
+
+class ImageLayout(NamedTuple):
+    channels: int  # stacked frames included
+    height: int
+    width: int
+    channels_last: bool
+
+
+def image_layout(spec: specs.Array) -> ImageLayout | None:
+    """How to read `spec` as an image, or None if it is not one.
+
+    An image is [H, W] bytes of at least 16 a side, or [C, H, W], [H, W, C], or a stack of either, of at
+    least 8 a side. The shorter of the two outer axes holds the channels.
+    """
+    shape = spec.shape
+    if is_categorical(spec):
+        return None
+    if len(shape) == 2 and spec.dtype == np.uint8 and min(shape) >= 16:
+        return ImageLayout(1, shape[0], shape[1], False)
+    if len(shape) not in (3, 4):
+        return None
+    stack = shape[0] if len(shape) == 4 else 1
+    stacked_grey = isinstance(spec, FrameStack) and len(shape) == 3
+    channels_last = shape[-1] < shape[-3] and not stacked_grey
+    height, width, channels = shape[-3:] if channels_last else (*shape[-2:], shape[-3])
+    return ImageLayout(stack * channels, height, width, channels_last) if min(height, width) >= 8 else None
+
+
+def image_layouts(observations: Nest) -> list[ImageLayout]:
+    return [layout for leaf in nest.leaves(observations) if (layout := image_layout(leaf))]
+
+
+def has_large_images(observations: Nest) -> bool:
+    """Whether some image is big enough for strided convolutions, which then dominate the cost of a run."""
+    return any(min(layout.height, layout.width) >= 36 for layout in image_layouts(observations))
+
+
+def describe(spec: Nest) -> str:
+    """Structure, shapes, types and category ranges: all that a network depends on."""
+
+    def leaf(array: specs.Array) -> str:
+        if is_categorical(array):
+            return f"categories {array.minimum.tolist()}..{array.maximum.tolist()}"
+        return f"{'float' if array.dtype.kind == 'f' else array.dtype}{list(array.shape)}"
+
+    labelled = zip(nest.paths(spec), nest.leaves(spec), strict=True)
+    return ", ".join(f"{nest.label('', path)} {leaf(array)}".strip() for path, array in labelled)
+
+
+def require_compatible(found: EnvironmentSpec, expected: EnvironmentSpec, subject: str) -> None:
+    for field in ("observations", "actions"):
+        has, needs = describe(getattr(found, field)), describe(getattr(expected, field))
+        if has != needs:
+            raise InputError(f"{subject} has {field} ({has}), but the policy is made for ({needs}).")

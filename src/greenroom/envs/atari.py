@@ -1,0 +1,164 @@
+"""Atari games on ale-py's native vector environment, which alone skips, pools, resizes and stacks frames."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
+from dm_env import specs
+
+from greenroom.core import machine
+from greenroom.core.errors import InputError, unknown
+from greenroom.core.rows import Rows
+from greenroom.core.specs import FrameStack, GameScore, environment_spec
+from greenroom.envs.config import AtariConfig
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+_DOPAMINE: dict[str, Any] = {
+    "atari_frame_skip": 4,
+    "atari_max_pool": True,
+    "atari_sticky_probability": 0.25,
+    "atari_noop_max": 0,
+    "atari_fire_reset": False,
+    "atari_full_actions": False,
+    "atari_life_loss": "ignore",
+    "atari_frame_stack": 4,
+    "atari_grayscale": True,
+    "atari_screen_size": 84,
+    "atari_max_frames": 108_000,
+}
+_DRLEARNER = _DOPAMINE | {"atari_full_actions": True, "atari_frame_stack": 1}
+PROTOCOLS = {
+    "classic": _DOPAMINE | {"atari_sticky_probability": 0.0, "atari_noop_max": 30},
+    "dopamine": _DOPAMINE,
+    "machado": _DOPAMINE,
+    "acme": _DOPAMINE | {"atari_sticky_probability": 0.0, "atari_full_actions": True, "atari_life_loss": "discount"},
+    "drlearner": _DRLEARNER,
+    "amago": _DRLEARNER | {"atari_frame_skip": 5, "atari_max_pool": False, "atari_grayscale": False},
+}
+
+
+def game_of(env_id: str) -> str | None:
+    """The ROM's name, if this is an Atari id."""
+    spec = gym.registry.get(env_id.removeprefix("ale_py:"))
+    return spec.kwargs["game"] if spec and str(spec.entry_point).startswith("ale_py") else None
+
+
+def with_protocol(config: AtariConfig, env_id: str) -> AtariConfig:
+    """Fills in the protocol's values. The default one has sticky actions exactly if the id does."""
+    sticky = gym.registry[env_id.removeprefix("ale_py:")].kwargs["repeat_action_probability"] > 0
+    config = config.fill(atari_protocol="dopamine" if sticky else "classic")
+    if config.atari_protocol not in PROTOCOLS:
+        raise unknown("Atari protocol", config.atari_protocol, PROTOCOLS)
+    return config.fill(**PROTOCOLS[config.atari_protocol])
+
+
+class _Infos(Sequence[Mapping[str, Any]]):
+    """Splits the emulator's batched `info` only for the rows that someone looks at."""
+
+    def __init__(self, info: dict[str, np.ndarray]) -> None:
+        self._info = info
+
+    def __len__(self) -> int:
+        return len(self._info["lives"])
+
+    def __getitem__(self, index: Any) -> Any:
+        return {key: int(self._info[key][index]) for key in ("lives", "frame_number", "episode_frame_number")}
+
+
+class AtariEnvironments:
+    """Episodes are whole games and rewards are unclipped, whatever the protocol."""
+
+    def __init__(self, game: str, config: AtariConfig, *, num_streams: int, render: bool = False) -> None:
+        self.num_streams = num_streams
+        self._life_discount = config.atari_life_loss == "discount"
+        options: dict[str, Any] = {
+            "frameskip": config.atari_frame_skip,
+            "maxpool": config.atari_max_pool and config.atari_frame_skip > 1,
+            "repeat_action_probability": config.atari_sticky_probability,
+            "noop_max": config.atari_noop_max,
+            "use_fire_reset": config.atari_fire_reset,
+            "full_action_space": config.atari_full_actions,
+            "max_num_frames_per_episode": config.atari_max_frames,
+            "reward_clipping": False,
+            "num_threads": min(num_streams, machine.usable_cores()),
+        }
+        size, grey, stack = config.atari_screen_size, config.atari_grayscale, config.atari_frame_stack
+        self._env = AtariVectorEnv(
+            game, num_streams, img_height=size, img_width=size, grayscale=grey, stack_num=stack, **options
+        )
+        # The emulator cannot draw itself. A twin with the same seed and actions plays the same game in colour.
+        screen: dict[str, Any] = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
+        self._twin = AtariVectorEnv(game, num_streams, **screen, **options) if render else None
+        self._screen: np.ndarray | None = None
+        self._seeds = np.random.default_rng()
+        self._lives = np.zeros(num_streams, np.int32)
+        self._drop_stack_axis = stack == 1 and not grey
+        shape = (stack, size, size) if grey else (stack, size, size, 3)
+        observations = (
+            FrameStack(shape, np.uint8, 0, 255)
+            if stack > 1
+            else specs.BoundedArray(shape[self._drop_stack_axis :], np.uint8, 0, 255)
+        )
+        actions = specs.DiscreteArray(len(self._env.ale.get_action_set()), np.int64)
+        self.spec = environment_spec(observations, actions, GameScore((), np.float64, "reward"))
+
+    def reset(self, seed: int | None) -> Rows:
+        # Every reset is seeded, or the twin would drift apart.
+        if seed is None:
+            seed = int(self._seeds.integers(2**30))
+        self._seeds = np.random.default_rng(seed)
+        observation, info = self._env.reset(seed=seed)
+        if self._twin:
+            self._screen = self._twin.reset(seed=seed)[0][0, 0]
+        self._last = np.ones(self.num_streams, bool)
+        none = np.zeros(self.num_streams, bool)
+        return self._rows(observation, np.zeros(self.num_streams), none, none, info)
+
+    def step(self, actions: np.ndarray) -> Rows:
+        actions = actions.astype(np.int64, copy=False)
+        if actions.min() < 0 or actions.max() > self.spec.actions.maximum:
+            raise InputError(f"This game's actions are 0..{self.spec.actions.maximum}, not {actions.tolist()}.")
+        if self._twin:
+            self._screen = self._twin.step(actions)[0][0, 0]
+        return self._rows(*self._env.step(actions))
+
+    def _rows(
+        self,
+        observation: np.ndarray,
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        truncated: np.ndarray,
+        info: dict[str, np.ndarray],
+    ) -> Rows:
+        first, ends_return = self._last, terminated
+        if self._life_discount:
+            ends_return = terminated | (~first & (info["lives"] < self._lives))
+        self._last, self._lives = terminated | truncated, info["lives"]
+        return Rows(
+            stream=np.arange(self.num_streams),
+            observation=observation[:, 0] if self._drop_stack_axis else observation,
+            reward=reward.astype(float),
+            discount=1.0 - ends_return,
+            first=first,
+            last=self._last,
+            info=_Infos(info),
+        )
+
+    def render(self) -> np.ndarray | None:
+        return self._screen
+
+    def member(self, stream: int) -> None:
+        return None
+
+    def state_dict(self) -> None:
+        return None
+
+    def load_state_dict(self, state: Any) -> None:
+        raise InputError("The Atari emulator cannot be restored in mid-game.")
+
+    def close(self) -> None:
+        self._env.close()

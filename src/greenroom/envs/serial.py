@@ -1,0 +1,45 @@
+"""Environments stepped one after another in this process."""
+
+from typing import Any
+
+import numpy as np
+
+from greenroom.core.rows import Rows
+from greenroom.core.specs import first_action, require_compatible
+from greenroom.envs.single import Environment
+
+
+class SerialEnvironments:
+    def __init__(self, envs: list[Environment], first_stream: int = 0) -> None:
+        self.spec = envs[0].spec
+        self.num_streams = len(envs)
+        self._envs = envs
+        self._first_stream = first_stream
+        self._offset = first_action(self.spec.actions)
+        for env in envs[1:]:
+            require_compatible(env.spec, self.spec, "One copy of the environment")
+
+    def reset(self, seed: int | None) -> Rows:
+        numbered = enumerate(self._envs, self._first_stream)
+        steps = [env.reset(None if seed is None else seed + stream) for stream, env in numbered]
+        return Rows.stack(steps, self._first_stream)
+
+    def step(self, actions: np.ndarray) -> Rows:
+        own_actions = actions + self._offset if self._offset else actions
+        steps = [env.step(action) for env, action in zip(self._envs, own_actions, strict=True)]
+        return Rows.stack(steps, self._first_stream)
+
+    def member(self, stream: int) -> Environment:
+        return self._envs[stream]
+
+    def state_dict(self) -> list[Any] | None:
+        states = [env.state_dict() for env in self._envs]
+        return None if any(state is None for state in states) else states
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for env, saved in zip(self._envs, state, strict=True):
+            env.load_state_dict(saved)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

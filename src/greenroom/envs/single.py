@@ -1,0 +1,243 @@
+"""One environment behind dm_env's interface, whichever interface it came with."""
+
+import os
+from typing import Any
+
+import dm_env
+import gymnasium as gym
+import numpy as np
+from dm_env import specs
+
+from greenroom.core import machine, nest
+from greenroom.core.errors import InputError
+from greenroom.core.nest import Nest
+from greenroom.core.rows import TimeStep
+from greenroom.core.specs import EnvironmentSpec, environment_spec, first_action, image_layout, is_discrete
+from greenroom.envs import spaces
+from greenroom.envs.checks import Checker
+
+_STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+class Environment(dm_env.Environment):
+    """A dm_env environment whose time steps are checked against its spec, and carry `info` and `legal`."""
+
+    spec: EnvironmentSpec
+    unwrapped: Any  # what the user or the registry made
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._latest: TimeStep | None = None
+
+    def reset(self, seed: int | None = None) -> TimeStep:
+        self._latest = self._reset(self._seed if seed is None else seed)
+        self._seed = None
+        return self._latest
+
+    def step(self, action: Any) -> TimeStep:
+        if self._latest is None or self._latest.last():
+            return self.reset()
+        self._latest = self._step(action)
+        return self._latest
+
+    def _reset(self, seed: int | None) -> TimeStep:
+        raise NotImplementedError
+
+    def _step(self, action: Any) -> TimeStep:
+        raise NotImplementedError
+
+    def observation_spec(self) -> Nest:
+        return self.spec.observations
+
+    def action_spec(self) -> specs.Array:
+        return self.spec.actions
+
+    def reward_spec(self) -> specs.Array:
+        return self.spec.rewards
+
+    def render(self) -> np.ndarray | None:
+        """The scene as [H, W, 3] bytes: the environment's own picture, or else an image that it observes."""
+        if (frame := self._render()) is not None or self._latest is None:
+            return frame
+        pairs = zip(nest.leaves(self.spec.observations), nest.leaves(self._latest.observation), strict=True)
+        for spec, image in pairs:
+            if (layout := image_layout(spec)) and spec.dtype == np.uint8:
+                image = image[-1] if image.ndim == 4 else image
+                planes = np.moveaxis(image, -1, 0) if layout.channels_last else image
+                planes = planes.reshape(-1, layout.height, layout.width)
+                return np.stack(list(planes) if len(planes) == 3 else [planes[-1]] * 3, axis=-1)
+        return None
+
+    def _render(self) -> np.ndarray | None:
+        return None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None unless the environment can be put back in mid-episode."""
+        return None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise InputError("This environment has no load_state_dict, so its saved state cannot be restored.")
+
+
+class _Adapter(Environment):
+    def __init__(
+        self,
+        env: Any,
+        spec: EnvironmentSpec,
+        *,
+        name: str,
+        seed: int | None,
+        max_episode_steps: int | None,
+        action_mask: bool,
+    ) -> None:
+        super().__init__(seed)
+        self.unwrapped, self.spec = env, spec
+        self._name = name
+        self._limit = max_episode_steps
+        self._checker = Checker(name, spec, action_mask)
+
+    def _next(self, observation: Any, reward: Any, discount: Any, last: bool, info: Any) -> TimeStep:
+        out_of_time = self._checker.episode_steps + 1 == self._limit
+        return self._checker.next(observation, reward, discount, last or out_of_time, info)
+
+    def _inner_state(self) -> Any:
+        raise NotImplementedError
+
+    def _load_inner_state(self, state: Any) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self._latest is None or (inner := self._inner_state()) is None:
+            return None
+        counts = (self._checker.steps, self._checker.episode_steps)
+        return {"inner": inner, "counts": counts, "last": self._latest.last()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        first = self.reset()  # wrappers refuse to step an environment that was never reset
+        self._load_inner_state(state["inner"])
+        self._checker.steps, self._checker.episode_steps = state["counts"]
+        self._latest = None if state["last"] else first
+
+    def close(self) -> None:
+        if hasattr(self.unwrapped, "close"):
+            self.unwrapped.close()
+
+
+def _restorable(env: Any) -> bool:
+    return hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict")
+
+
+class GymnasiumAdapter(_Adapter):
+    def __init__(self, env: gym.Env[Any, Any], **options: Any) -> None:
+        observations = spaces.declare_frame_stack(env, spaces.observation_spec(env.observation_space))
+        spec = environment_spec(observations, spaces.action_spec(env.action_space))
+        super().__init__(env, spec, **options)
+        self._discrete = is_discrete(spec.actions)
+
+    def _reset(self, seed: int | None) -> TimeStep:
+        result = self.unwrapped.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise InputError(f"{self._name}.reset must return (observation, info), as Gymnasium requires.")
+        return self._checker.first(*result)
+
+    def _step(self, action: Any) -> TimeStep:
+        result = self.unwrapped.step(int(action) if self._discrete else action)
+        if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict)):
+            raise InputError(
+                f"{self._name}.step must return (observation, reward, terminated, truncated, info), "
+                "as Gymnasium requires."
+            )
+        observation, reward, terminated, truncated, info = result
+        return self._next(observation, reward, 0.0 if terminated else 1.0, bool(terminated or truncated), info)
+
+    def _render(self) -> np.ndarray | None:
+        base = self.unwrapped.unwrapped
+        if "rgb_array" not in base.metadata.get("render_modes", ()):
+            return None
+        # Or pygame would complain of a missing screen and sound card, and take over SIGTERM.
+        if not machine.has_display():
+            os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+        os.environ.setdefault("SDL_NO_SIGNAL_HANDLERS", "1")
+        mode, base.render_mode = base.render_mode, "rgb_array"
+        try:
+            return base.render()
+        finally:
+            base.render_mode = mode
+
+    def _layers(self) -> tuple[list[Any], Any]:
+        """The time limits around the outermost layer with a `state_dict`, and that layer, if any."""
+        limits, layer = [], self.unwrapped
+        while not _restorable(layer):
+            if type(layer) is gym.wrappers.TimeLimit:
+                limits.append(layer)
+            elif type(layer) not in _STATELESS_WRAPPERS:
+                return [], None
+            layer = layer.env
+        return limits, layer
+
+    def _inner_state(self) -> Any:
+        limits, layer = self._layers()
+        if layer is None:
+            return None
+        elapsed = [limit._elapsed_steps for limit in limits]
+        return {"env": layer.state_dict(), "elapsed": elapsed, "rng": layer.np_random.bit_generator.state}
+
+    def _load_inner_state(self, state: Any) -> None:
+        limits, layer = self._layers()
+        if layer is None:
+            raise InputError(f"{self._name} had state_dict and load_state_dict when it was saved; keep them.")
+        layer.np_random.bit_generator.state = state["rng"]
+        layer.load_state_dict(state["env"])
+        for limit, elapsed in zip(limits, state["elapsed"], strict=True):
+            limit._elapsed_steps = elapsed
+
+
+class DmEnvAdapter(_Adapter):
+    """dm_env has no way to reseed an environment: its factory receives the seed instead."""
+
+    def __init__(self, env: dm_env.Environment, **options: Any) -> None:
+        super().__init__(env, spaces.dm_env_spec(env), **options)
+
+    def _reset(self, seed: int | None) -> TimeStep:
+        step = self.unwrapped.reset(seed) if isinstance(self.unwrapped, Environment) else self.unwrapped.reset()
+        return self._checker.first(step.observation, getattr(step, "info", {}))
+
+    def _step(self, action: Any) -> TimeStep:
+        step = self.unwrapped.step(np.asarray(action, self.spec.actions.dtype)[()])
+        if step.first():
+            raise InputError(f"{self._name} began a new episode without ending the last one with a LAST step.")
+        return self._next(step.observation, step.reward, step.discount, step.last(), getattr(step, "info", {}))
+
+    def _render(self) -> np.ndarray | None:
+        if hasattr(self.unwrapped, "render"):
+            return self.unwrapped.render()
+        return self.unwrapped.physics.render() if hasattr(self.unwrapped, "physics") else None
+
+    def _inner_state(self) -> Any:
+        return self.unwrapped.state_dict() if _restorable(self.unwrapped) else None
+
+    def _load_inner_state(self, state: Any) -> None:
+        self.unwrapped.load_state_dict(state)
+
+
+class FirstStream(Environment):
+    """Stream 0 of a batched environment."""
+
+    def __init__(self, batched: Any, seed: int | None) -> None:
+        super().__init__(seed)
+        self.unwrapped, self.spec = batched, batched.spec
+        self._offset = first_action(self.spec.actions)
+
+    def _reset(self, seed: int | None) -> TimeStep:
+        return self.unwrapped.reset(seed).time_step(0)
+
+    def _step(self, action: Any) -> TimeStep:
+        actions = np.array([action] * self.unwrapped.num_streams) - self._offset
+        return self.unwrapped.step(actions).time_step(0)
+
+    def _render(self) -> np.ndarray | None:
+        return self.unwrapped.render()
+
+    def close(self) -> None:
+        self.unwrapped.close()

@@ -1,0 +1,170 @@
+"""Builds environments from whatever names one: an id, code, a factory or an object."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+
+from greenroom.core import code, seeding
+from greenroom.core.errors import InputError
+from greenroom.core.protocols import BatchedEnvironment
+from greenroom.envs import atari, diagnostics
+from greenroom.envs.config import AtariConfig, EnvConfig
+from greenroom.envs.gymnasium_vector import GymnasiumVector
+from greenroom.envs.serial import SerialEnvironments
+from greenroom.envs.single import DmEnvAdapter, Environment, FirstStream, GymnasiumAdapter
+from greenroom.envs.workers import WorkerEnvironments
+
+diagnostics.register()
+
+_ATARI_ENVS = 16  # the emulator and the convolutions both gain from a batch
+
+
+def _is_environment(value: Any) -> bool:
+    return not isinstance(value, type) and hasattr(value, "reset") and hasattr(value, "step")
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    env: Any
+    config: EnvConfig
+    atari: AtariConfig  # holds no value unless this is an Atari id
+
+    @classmethod
+    def create(cls, env: Any, config: EnvConfig, protocol: AtariConfig) -> "EnvSource":
+        """A source with every setting filled in."""
+        if isinstance(env, list | tuple):
+            raise InputError(f"One run trains on one environment, but {len(env)} were given.")
+        source = cls(env, config, protocol)
+        if source.game is None:
+            if protocol.given():
+                raise InputError(f"{', '.join(protocol.given())}: for Atari ids only, and {source.name} is not one.")
+            return cls(env, config.fill(env_kwargs={}, num_envs=max(1, config.env_workers)), protocol)
+        config = config.fill(env_kwargs={}, num_envs=_ATARI_ENVS)
+        for name in ("env_kwargs", "max_episode_steps", "env_workers"):
+            if getattr(config, name):
+                raise InputError(
+                    f"{name} does not apply to {env}, which runs on the emulator's own threads. Use the atari_* "
+                    "settings, such as atari_frame_skip and atari_max_frames, or pass a factory as env."
+                )
+        return cls(env, config, atari.with_protocol(protocol, env))
+
+    def for_evaluation(self, env: Any) -> "EnvSource":
+        """Another environment under the same protocol and arguments; this one if `env` is None."""
+        if env is None:
+            return self
+        other = dataclasses.replace(self, env=env)
+        return EnvSource.create(env, self.config, self.atari if other.game else AtariConfig())
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.env, str):
+            return self.env
+        return getattr(self.env, "__name__", type(getattr(self.env, "unwrapped", self.env)).__name__)
+
+    @property
+    def game(self) -> str | None:
+        return atari.game_of(self.env) if isinstance(self.env, str) else None
+
+    @property
+    def episode_limit(self) -> int | None:
+        """The most steps that an episode can take, where that is known before playing one."""
+        if self.game:
+            return self.atari.atari_max_frames // self.atari.atari_frame_skip + 1
+        registered = gym.registry.get(self.env.rpartition(":")[2]) if isinstance(self.env, str) else None
+        declared = self.config.env_kwargs.get("max_episode_steps", registered and registered.max_episode_steps)
+        return self.config.max_episode_steps or declared
+
+    def frame_rate(self, env: Environment) -> float:
+        """Agent steps per second of real time."""
+        if self.game:
+            return 60 / self.atari.atari_frame_skip
+        return getattr(env.unwrapped, "metadata", {}).get("render_fps") or 30
+
+    def single(self, *, seed: int | None, role: str, render: bool = False, share: bool = False) -> Environment:
+        """One environment. An object given as `env` is copied, unless `share` says to wrap it as it is."""
+        if game := self.game:
+            return FirstStream(atari.AtariEnvironments(game, self.atari, num_streams=1, render=render), seed)
+        built = self._adapt(self.env if share and _is_environment(self.env) else self._build(seed, role), seed)
+        return built if isinstance(built, Environment) else FirstStream(built, seed)
+
+    def batched(self, *, seed: int, role: str, limit: int | None = None) -> BatchedEnvironment:
+        """`num_envs` environments, or `limit` if that is fewer."""
+        count = min(self.config.num_envs, limit or self.config.num_envs)
+        if game := self.game:
+            return atari.AtariEnvironments(game, self.atari, num_streams=count)
+        if workers := self.config.env_workers:
+            make = partial(self._in_worker, seed=seed, role=role)
+            return WorkerEnvironments(make, num_streams=count, workers=workers, timeout=self.config.env_timeout)
+        return self._in_process(range(count), seed=seed, role=role)
+
+    def _in_worker(self, streams: range, *, seed: int, role: str) -> BatchedEnvironment:
+        seeding.seed_globals(seed + streams.start)
+        return self._in_process(streams, seed=seed, role=role)
+
+    def _in_process(self, streams: range, *, seed: int, role: str) -> BatchedEnvironment:
+        envs = []
+        for stream in streams:
+            env = self._adapt(self._build(seed + stream, role), seed + stream)
+            if isinstance(env, GymnasiumVector):
+                if self.config.num_envs > 1 or self.config.env_workers or self.config.max_episode_steps:
+                    raise InputError(
+                        f"{self.name} is a vector environment already, so num_envs, env_workers and "
+                        "max_episode_steps do not apply. Leave them out, or return one environment."
+                    )
+                return env
+            envs.append(env)
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise InputError(f"{self.name} returned the same object twice. It must build a new one each time.")
+        return SerialEnvironments(envs, streams.start)
+
+    def _build(self, seed: int | None, role: str) -> Any:
+        if isinstance(self.env, str) and not code.is_code(self.env):
+            return self._make_registered()
+        if not _is_environment(self.env):
+            return code.call(code.resolve(self.env), {"seed": seed, "role": role}, self.config.env_kwargs)
+        if self.config.env_kwargs:
+            raise InputError(f"env_kwargs cannot reach {self.name}, which is built already. Pass a factory.")
+        try:
+            return copy.deepcopy(self.env)
+        except (TypeError, RuntimeError) as error:
+            raise InputError(
+                f"Training and evaluation each need a copy of {self.name}, which cannot be copied ({error}). "
+                "Pass a function that builds it instead."
+            ) from None
+
+    def _make_registered(self) -> gym.Env[Any, Any]:
+        module, _, env_id = self.env.rpartition(":")
+        if module:
+            code.import_module(module)
+        try:
+            return gym.make(env_id, disable_env_checker=True, **self.config.env_kwargs)
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            raise InputError(f"{self.env} needs a package that is not installed: {error}") from None
+        except gym.error.Error as error:
+            raise InputError(
+                f"Unknown environment {self.env!r}: {str(error).strip()} Give a Gymnasium id, module:Id-v0 if a "
+                "module registers it, or module:callable."
+            ) from None
+        except TypeError as error:
+            if not self.config.env_kwargs:
+                raise
+            reason = str(error).partition(" was raised from")[0]
+            raise InputError(f"{self.env} does not accept env_kwargs {self.config.env_kwargs}: {reason}") from None
+
+    def _adapt(self, env: Any, seed: int | None) -> Environment | GymnasiumVector:
+        config = self.config
+        if isinstance(env, gym.vector.VectorEnv):
+            return GymnasiumVector(env, name=self.name, action_mask=config.action_mask)
+        adapter: type[GymnasiumAdapter | DmEnvAdapter]
+        if isinstance(env, gym.Env):
+            adapter = GymnasiumAdapter
+        elif _is_environment(env) and hasattr(env, "observation_spec"):
+            adapter = DmEnvAdapter
+        else:
+            raise InputError(f"{self.name} gave a {type(env).__name__}, not a Gymnasium or dm_env environment.")
+        limit = config.max_episode_steps
+        return adapter(env, name=self.name, seed=seed, max_episode_steps=limit, action_mask=config.action_mask)

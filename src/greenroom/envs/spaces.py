@@ -1,0 +1,103 @@
+"""Turns Gymnasium spaces and dm_env specs into ours."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from dm_env import specs
+from gymnasium import spaces
+
+from greenroom.core import nest
+from greenroom.core.errors import InputError
+from greenroom.core.nest import Nest
+from greenroom.core.specs import (
+    CategoricalArray,
+    EnvironmentSpec,
+    FrameStack,
+    Padding,
+    environment_spec,
+    image_layout,
+)
+
+log = logging.getLogger("greenroom")
+
+
+@functools.cache
+def notice_once(message: str) -> None:
+    """Copies of an environment would otherwise each say the same."""
+    log.warning("%s", message)
+
+
+def observation_spec(space: Any) -> Nest:
+    """Dicts with sorted keys and plain tuples around arrays. Text is left out."""
+    spec = _convert(space, ())
+    if not nest.leaves(spec):
+        raise InputError(f"The observation space {space} holds no numbers for a network to read.")
+    return spec
+
+
+def action_spec(space: Any) -> specs.Array:
+    spec = _leaf(space)
+    if spec is None:
+        raise InputError(f"The action space {space} is not supported. An action must be one number or array.")
+    return spec
+
+
+def dm_env_spec(env: Any) -> EnvironmentSpec:
+    rewards = env.reward_spec() if hasattr(env, "reward_spec") else None
+    return environment_spec(observation_spec(env.observation_spec()), action_spec(env.action_spec()), rewards)
+
+
+def declare_frame_stack(env: gym.Env[Any, Any], spec: Nest) -> Nest:
+    """Lets replay store each frame once when Gymnasium's frame stack is the outermost wrapper."""
+    if type(env) is not gym.wrappers.FrameStackObservation or not isinstance(spec, specs.BoundedArray):
+        return spec
+    paddings: dict[str, Padding] = {"reset": "repeat", "zero": "zero"}
+    padding = paddings.get(env.padding_type)
+    # Gymnasium pads with the lower bound rather than 0 where 0 is out of range.
+    if padding is None or spec.minimum.max() > 0 or not image_layout(spec):
+        return spec
+    return FrameStack(spec.shape, spec.dtype, spec.minimum, spec.maximum, padding=padding)
+
+
+def _convert(space: Any, path: tuple[Any, ...]) -> Nest:
+    if isinstance(space, spaces.Dict | Mapping):
+        entries = {key: _convert(space[key], (*path, key)) for key in sorted(space.keys())}
+        return {key: spec for key, spec in entries.items() if spec is not None}
+    if isinstance(space, spaces.Tuple | tuple | list):
+        return tuple(_convert(part, (*path, i)) for i, part in enumerate(space))
+    name = nest.label("observation", path)
+    if isinstance(space, spaces.Text | specs.StringArray) or _holds_text(space):
+        notice_once(f"Leaving out {name}: it is text, which the networks do not read.")
+        return None
+    if (spec := _leaf(space)) is None:
+        raise InputError(
+            f"{name} has the space {type(space).__name__}, which has no fixed shape. Use Box, Discrete, "
+            "MultiDiscrete or MultiBinary, alone or in a Tuple or Dict."
+        )
+    return spec
+
+
+def _holds_text(space: Any) -> bool:
+    dtype = getattr(space, "dtype", None)
+    return dtype is not None and np.dtype(dtype).kind in "US"
+
+
+def _leaf(space: Any) -> specs.Array | None:
+    match space:
+        case specs.Array():
+            return space
+        case spaces.Box():
+            return specs.BoundedArray(space.shape, space.dtype, space.low, space.high)
+        case spaces.Discrete() if space.start == 0:
+            return specs.DiscreteArray(int(space.n), np.int64)
+        case spaces.Discrete():
+            return CategoricalArray((), np.int64, space.start, int(space.start) + int(space.n) - 1)
+        case spaces.MultiDiscrete():
+            return CategoricalArray(space.shape, np.int64, space.start, space.start + space.nvec - 1)
+        case spaces.MultiBinary():
+            return specs.BoundedArray(space.shape, np.int8, 0, 1)
+    return None

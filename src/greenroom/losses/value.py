@@ -1,0 +1,55 @@
+"""Losses for action values. Each `discount` already includes gamma."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def greedy(q: Tensor, legal: Tensor | None) -> Tensor:  # [B, A] -> [B]
+    return (q if legal is None else q.masked_fill(~legal, -torch.inf)).argmax(-1)
+
+
+def of_action(values: Tensor, action: Tensor) -> Tensor:  # [B, A] -> [B], or [B, A, M] -> [B, M]
+    if values.ndim == 3:
+        return values.gather(1, action[:, None, None].expand(-1, 1, values.shape[2])).squeeze(1)
+    return values.gather(1, action.unsqueeze(1)).squeeze(1)
+
+
+def td_error(*, value: Tensor, reward: Tensor, discount: Tensor, next_value: Tensor) -> Tensor:  # all [B]
+    if not value.shape == reward.shape == discount.shape == next_value.shape:
+        raise ValueError("Shapes differ, and would broadcast silently.")
+    return torch.addcmul(reward, discount, next_value.detach()) - value
+
+
+def huber(error: Tensor, kappa: float = 1.0) -> Tensor:
+    return F.huber_loss(error, torch.zeros_like(error), reduction="none", delta=kappa)
+
+
+def project(*, atoms: Tensor, returns: Tensor, probabilities: Tensor) -> Tensor:
+    """Moves the mass at `returns` [B, M] onto the evenly spaced `atoms` [M]."""
+    position = ((returns - atoms[0]) / (atoms[1] - atoms[0])).clamp(0, len(atoms) - 1)
+    below = position.floor().clamp(max=len(atoms) - 2)
+    share_above, index = position - below, below.long()
+    projected = torch.zeros_like(probabilities).scatter_add(1, index, probabilities * (1 - share_above))
+    return projected.scatter_add(1, index + 1, probabilities * share_above)
+
+
+def categorical_loss(*, atoms: Tensor, logits: Tensor, reward: Tensor, discount: Tensor, next_logits: Tensor) -> Tensor:
+    """C51 (Bellemare et al. 2017). Logits are [B, M], for the action taken and the next action."""
+    returns = reward[:, None] + discount[:, None] * atoms
+    target = project(atoms=atoms, returns=returns, probabilities=next_logits.detach().softmax(-1))
+    return -(target * logits.log_softmax(-1)).sum(-1)
+
+
+def quantile_loss(*, quantiles: Tensor, reward: Tensor, discount: Tensor, next_quantiles: Tensor) -> Tensor:
+    """Quantile regression (Dabney et al. 2018) with kappa 1. Quantiles are [B, M], at (i + 0.5) / M."""
+    count = quantiles.shape[1]
+    tau = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device) + 0.5) / count
+    target = reward[:, None] + discount[:, None] * next_quantiles.detach()
+    error = target[:, None, :] - quantiles[:, :, None]  # [B, M online, M target]
+    weight = torch.where(error < 0, 1 - tau[:, None], tau[:, None])
+    return (weight * huber(error)).mean(2).sum(1)
+
+
+def importance_weights(probability: Tensor, exponent: float) -> Tensor:  # [B] -> [B], at most 1
+    return (probability.min() / probability) ** exponent

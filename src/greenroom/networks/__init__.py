@@ -1,0 +1,1 @@
+"""Observation encoders, torsos and heads, and the optimiser step that agents share."""

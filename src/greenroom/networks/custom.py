@@ -1,0 +1,49 @@
+"""Takes in a user's module, and finds out at once whether it fits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.core import code, nest
+from greenroom.core.errors import InputError
+from greenroom.core.specs import EnvironmentSpec
+from greenroom.networks.inputs import Inputs
+
+PROBE_BATCH = 3
+
+
+def as_module(given: Any, spec: EnvironmentSpec, role: str) -> nn.Module:
+    """`given` is a module, or a function from the spec (or from nothing) to one."""
+    if not isinstance(given, nn.Module) and callable(given):
+        given = code.call_with_spec(given, spec)
+    if not isinstance(given, nn.Module):
+        raise InputError(f"{role} must be a torch.nn.Module or a function that returns one, not {given!r}.")
+    return given
+
+
+def probe(module: nn.Module, inputs: Inputs, role: str) -> Tensor:
+    """The module's output for a small batch. This also gives lazy layers their sizes."""
+    device = next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+    batch = nest.apply(lambda leaf: leaf.to(device), inputs(inputs.example(PROBE_BATCH)))
+    try:
+        with torch.no_grad():
+            output = module.eval()(batch)
+    except Exception as error:
+        shapes = nest.apply(lambda leaf: str(list(leaf.shape)), batch)
+        raise InputError(
+            f"The {role} cannot read this environment's observations. Given float32 of shape {shapes}, it raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(output, Tensor) or output.shape[:1] != (PROBE_BATCH,):
+        found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"The {role} must return one tensor with a row per observation, not {found}.")
+    return output
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        details = " ".join(str(error).split("\n\t")[1:3])
+        raise InputError(f"The saved weights are for another network than this one. {details}") from None

@@ -1,0 +1,115 @@
+"""Turns observations as environments emit them into what networks read.
+
+That is the same nest in float32: categories one-hot, and images channels-first with bytes scaled to [0, 1].
+"""
+
+import numpy as np
+import torch
+from dm_env import specs
+from torch import Tensor, nn
+
+from greenroom.core import nest
+from greenroom.core.nest import Nest
+from greenroom.core.specs import FrameStack, ImageLayout, image_layout, is_categorical
+
+_CENTRED_GAIN = 255 / 64  # what is left after the mean is faint, so it is amplified
+
+
+class OneHot(nn.Module):
+    """Each component's one-hot code, side by side."""
+
+    shift: Tensor
+
+    def __init__(self, spec: specs.BoundedArray) -> None:
+        super().__init__()
+        low, high = (np.broadcast_to(end, spec.shape).ravel().astype(int) for end in (spec.minimum, spec.maximum))
+        sizes = high - low + 1
+        self.width = int(sizes.sum())
+        self.register_buffer("shift", torch.tensor(sizes.cumsum() - sizes - low), persistent=False)
+
+    def forward(self, value: Tensor) -> Tensor:
+        index = value.reshape(len(value), -1).long() + self.shift
+        return torch.zeros(len(value), self.width, device=value.device).scatter_(1, index, 1.0)
+
+
+class Floats(nn.Module):
+    def forward(self, value: Tensor) -> Tensor:
+        return value.to(torch.float32, copy=True)  # a network may work in place
+
+
+class Image(nn.Module):
+    """With `center`, subtracts a mean image that is measured once, and saved with the weights."""
+
+    offset: Tensor | None
+    fitted: Tensor
+
+    def __init__(self, spec: specs.Array, layout: ImageLayout, center: bool) -> None:
+        super().__init__()
+        self.layout = layout
+        self.memory_format = torch.contiguous_format
+        self._stack = spec.shape[0] if isinstance(spec, FrameStack) else 1
+        top = float(np.max(getattr(spec, "maximum", 255 if spec.dtype == np.uint8 else 1)))
+        self._scale = (1 / 255 if top == 255 else 1.0) * (_CENTRED_GAIN if center else 1.0)
+        self.register_buffer("offset", torch.zeros(1, *layout[:3]) if center else None)
+        if center:
+            self.register_buffer("fitted", torch.tensor(False))
+
+    def _channels_first(self, value: Tensor) -> Tensor:
+        value = value.movedim(-1, -3) if self.layout.channels_last else value
+        return value.reshape(len(value), *self.layout[:3])
+
+    def forward(self, value: Tensor) -> Tensor:
+        image = self._channels_first(value)
+        image = image.to(torch.float32, memory_format=self.memory_format, copy=True)
+        if self.offset is None:
+            return image.mul_(self._scale)
+        return torch.add(self.offset, image, alpha=self._scale, out=image)
+
+    def fit(self, value: Tensor) -> None:
+        if self.offset is not None and not self.fitted:
+            mean = self._channels_first(value).float().mean(0)
+            mean = mean.unflatten(0, (self._stack, -1)).mean(0).repeat(self._stack, 1, 1)
+            self.offset.copy_(-self._scale * mean)
+            self.fitted.fill_(True)
+
+
+class Inputs(nn.Module):
+    def __init__(self, observations: Nest, *, center_images: bool) -> None:
+        super().__init__()
+        self._spec = observations
+        self._arrange = nest.builder(observations)
+        self.leaves = nn.ModuleList(_encoder(spec, center_images) for spec in nest.leaves(observations))
+
+    def forward(self, observation: Nest) -> Nest:
+        pairs = zip(self.leaves, nest.leaves(observation), strict=True)
+        return self._arrange([encode(leaf) for encode, leaf in pairs])
+
+    def fit(self, observation: Nest) -> None:
+        """Takes the mean image from this batch, unless there is one already."""
+        for encoder, leaf in zip(self.leaves, nest.leaves(observation), strict=True):
+            if isinstance(encoder, Image):
+                encoder.fit(leaf)
+
+    def use_channels_last(self) -> None:
+        for encoder in self.leaves:
+            if isinstance(encoder, Image):
+                encoder.memory_format = torch.channels_last
+
+    def example(self, batch_size: int) -> Nest:
+        """A batch of valid observations, before encoding."""
+
+        def batch(spec: specs.Array) -> Tensor:
+            value = spec.generate_value() if is_categorical(spec) else np.zeros(spec.shape, spec.dtype)
+            return torch.from_numpy(np.array([value] * batch_size))
+
+        return nest.apply(batch, self._spec)
+
+
+def _encoder(spec: specs.Array, center_images: bool) -> nn.Module:
+    if layout := image_layout(spec):
+        return Image(spec, layout, center_images)
+    return OneHot(spec) if is_categorical(spec) else Floats()
+
+
+def to_tensors(arrays: Nest, device: torch.device) -> Nest:
+    return nest.apply(lambda array: torch.from_numpy(array).to(device), arrays)

@@ -1,0 +1,38 @@
+"""Noisy networks (Fortunato et al. 2018), with factorised Gaussian noise."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class NoisyLinear(nn.Linear):
+    """Has no noise until `set_noise` draws some. Whoever uses the network next sets it anew."""
+
+    def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
+        super().__init__(inputs, outputs)
+        self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma / inputs**0.5))
+        self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / inputs**0.5))
+        self.noise: Tensor | None = None
+
+    def forward(self, value: Tensor) -> Tensor:
+        mean = super().forward(value)
+        if self.noise is None:
+            return mean
+        # Scaling inputs and outputs equals scaling the weights by their outer product, and is far cheaper.
+        noise_in, noise_out = self.noise.split([self.in_features, self.out_features])
+        return mean + noise_out * F.linear(value * noise_in, self.weight_sigma, self.bias_sigma)
+
+
+def noisy_layers(network: nn.Module) -> list[NoisyLinear]:
+    return [module for module in network.modules() if isinstance(module, NoisyLinear)]
+
+
+def set_noise(layers: list[NoisyLinear], rng: np.random.Generator | None) -> None:
+    """Draws new noise, or with no generator switches it off."""
+    for layer in layers:
+        if rng is None:
+            layer.noise = None
+        else:
+            normal = rng.standard_normal(layer.in_features + layer.out_features, np.float32)
+            layer.noise = torch.from_numpy(np.sign(normal) * np.sqrt(np.abs(normal))).to(layer.weight.device)

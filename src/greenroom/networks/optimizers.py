@@ -1,0 +1,137 @@
+"""The gradient step that learners share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.core.errors import InputError
+
+OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+_FLUSH_EVERY = 100
+_NEGLIGIBLE = 1e-25  # far above float32's denormals even after 100 more decays by 0.9
+
+
+class FusedAdam:
+    """PyTorch's fused Adam kernel, with clipping folded into it.
+
+    On small networks `torch.optim`'s bookkeeping takes longer than the kernel, and importing it takes seconds.
+    Its state has `torch.optim.Adam`'s layout, so either can continue from the other.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], *, learning_rate: float, epsilon: float) -> None:
+        self._parameters = parameters
+        self._learning_rate, self._epsilon = learning_rate, epsilon
+        self._means = [torch.zeros_like(parameter) for parameter in parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in parameters]
+        self._step = torch.zeros((), device=parameters[0].device)
+
+    def step(self, divisor: Tensor | None) -> None:
+        used = [i for i, parameter in enumerate(self._parameters) if parameter.grad is not None]
+        self._step += 1
+        torch._fused_adam_(
+            [self._parameters[i] for i in used],
+            [self._parameters[i].grad for i in used],  # type: ignore[misc]
+            [self._means[i] for i in used],
+            [self._squares[i] for i in used],
+            [],
+            [self._step] * len(used),
+            lr=self._learning_rate,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=0.0,
+            eps=self._epsilon,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=divisor,
+        )
+
+    def flush(self) -> None:
+        """The moments of dead units decay into denormal numbers, on which a CPU is many times slower."""
+        for moment in (*self._means, *self._squares):
+            moment.masked_fill_(moment.abs() < _NEGLIGIBLE, 0.0)
+
+    def state(self) -> dict[int, dict[str, Tensor]]:
+        moments = enumerate(zip(self._means, self._squares, strict=True))
+        return {i: {"step": self._step, "exp_avg": mean, "exp_avg_sq": square} for i, (mean, square) in moments}
+
+    def load_state(self, state: dict[int, dict[str, Tensor]]) -> None:
+        for i, saved in state.items():
+            self._step.copy_(saved["step"])
+            self._means[i].copy_(saved["exp_avg"])
+            self._squares[i].copy_(saved["exp_avg_sq"])
+
+
+class GradientStep:
+    """Back-propagates a loss, clips the gradients by their global norm, and applies the optimiser."""
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        *,
+        learning_rate: float,
+        adam_epsilon: float,
+        max_norm: float | None,
+        fused: bool,
+        factory: OptimizerFactory | None,
+    ) -> None:
+        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if not self._parameters:
+            raise InputError("The network has no trainable parameters.")
+        self._max_norm = max_norm
+        self.steps = 0
+        self._optimizer: FusedAdam | torch.optim.Optimizer
+        if factory is not None:
+            self._optimizer = factory(self._parameters)
+            if not isinstance(self._optimizer, torch.optim.Optimizer):
+                raise InputError("optimizer must be a function from parameters to a torch.optim.Optimizer.")
+        elif fused:
+            self._optimizer = FusedAdam(self._parameters, learning_rate=learning_rate, epsilon=adam_epsilon)
+        else:
+            self._optimizer = torch.optim.Adam(self._parameters, learning_rate, eps=adam_epsilon)
+
+    def __call__(self, loss: Tensor) -> Tensor | None:
+        """Returns the gradient's norm before clipping, if there is clipping."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
+        self.steps += 1
+        with torch.no_grad():
+            gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+            norm = divisor = None
+            if self._max_norm is not None:
+                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+                divisor = (norm / self._max_norm).clamp_(min=1.0)
+            if isinstance(self._optimizer, FusedAdam):
+                self._optimizer.step(divisor)
+                if self.steps % _FLUSH_EVERY == 0:
+                    self._optimizer.flush()
+            else:
+                if divisor is not None:
+                    torch._foreach_div_(gradients, divisor)
+                self._optimizer.step()
+        return norm
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        state = optimizer.state() if isinstance(optimizer, FusedAdam) else optimizer.state_dict()["state"]
+        return {"steps": self.steps, "state": state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores the moments alone, so a learning rate that was changed since takes effect."""
+        self.steps = state["steps"]
+        if isinstance(self._optimizer, FusedAdam):
+            self._optimizer.load_state(state["state"])
+            return
+
+        def like(parameter: Tensor, saved: Any) -> Any:
+            # Fused kernels walk memory in order, so a moment must be laid out as its parameter is.
+            if isinstance(saved, Tensor) and saved.shape == parameter.shape:
+                return torch.empty_like(parameter).copy_(saved)
+            return saved.clone() if isinstance(saved, Tensor) else saved
+
+        ordered = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+        moments = {i: {k: like(ordered[i], v) for k, v in each.items()} for i, each in state["state"].items()}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})

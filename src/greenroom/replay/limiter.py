@@ -1,0 +1,77 @@
+"""Holds the ratio of learning to collecting. It only advises: it never blocks, and never refuses data."""
+
+import logging
+import math
+from typing import Any
+
+log = logging.getLogger("greenroom")
+
+
+class RateLimiter:
+    """Each item inserted after the first `min_size` steps earns every learner `samples_per_insert` samples.
+
+    A learner's credit is what it has earned less what it has drawn. One process spends credit as it falls
+    due. Roles that run side by side keep it within `error_buffer` of zero through `can_insert` and
+    `can_sample`; overshoot stays on the books. A learner earns nothing from data that came before it joined.
+    """
+
+    def __init__(
+        self,
+        *,
+        min_size: int,
+        samples_per_insert: float,
+        batch_size: int,
+        error_buffer: float | None = None,
+    ) -> None:
+        self.min_size = min_size
+        self.samples_per_insert = samples_per_insert
+        # Any less, and there are states in which neither an insert nor a whole batch is allowed.
+        least = (batch_size + samples_per_insert) / 2
+        if error_buffer is not None and error_buffer < least:
+            log.warning("Raised the limiter's error buffer from %g to %g, to fit a batch.", error_buffer, least)
+        tenth = 0.1 * min_size * samples_per_insert
+        self.error_buffer = max(least, tenth if error_buffer is None else error_buffer)
+        self.steps = 0
+        self.inserts = 0
+        self.samples = 0
+        self._credit: dict[str, float] = {}
+
+    @property
+    def warm(self) -> bool:
+        return self.steps >= self.min_size
+
+    def join(self, learner: str) -> None:
+        self._credit.setdefault(learner, 0.0)
+
+    def record_insert(self, *, steps: int, items: int) -> None:
+        # The step that ends warm-up may complete items that were waiting for it; they belong to warm-up.
+        earning = items if self.warm else min(items, max(0, self.steps + steps - self.min_size))
+        self.steps += steps
+        self.inserts += items
+        for learner in self._credit:
+            self._credit[learner] += earning * self.samples_per_insert
+
+    def record_sample(self, learner: str, items: int) -> None:
+        self.samples += items
+        self._credit[learner] -= items
+
+    def batches_due(self, learner: str, batch_size: int) -> int:
+        """Whole batches that the learner has earned. The fraction left over is carried."""
+        return max(0, math.floor(self._credit[learner] / batch_size + 1e-9)) if self.warm else 0
+
+    def can_sample(self, learner: str, items: int) -> bool:
+        return self.warm and self._credit[learner] - items >= -self.error_buffer
+
+    def can_insert(self) -> bool:
+        """False while the slowest learner is too far behind."""
+        ceiling = self.error_buffer - self.samples_per_insert
+        return not self.warm or all(credit <= ceiling for credit in self._credit.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"steps": self.steps, "inserts": self.inserts, "samples": self.samples}
+        return counts | {"credit": dict(self._credit)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Credit counts samples, so a new ratio applies from here on and leaves no backlog."""
+        self.steps, self.inserts, self.samples = state["steps"], state["inserts"], state["samples"]
+        self._credit |= state["credit"]

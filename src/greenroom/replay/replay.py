@@ -1,0 +1,210 @@
+"""Stores each step once, and samples windows of consecutive steps."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from greenroom.core import machine, nest
+from greenroom.core.errors import InputError
+from greenroom.core.rows import Batch, Extras, Rows
+from greenroom.core.specs import EnvironmentSpec, image_layout
+from greenroom.replay.frames import FrameCodec
+from greenroom.replay.index import BYTES_PER_SLOT, RowIndex, slots_for
+from greenroom.replay.limiter import RateLimiter
+from greenroom.replay.selectors import Prioritized, Selector
+from greenroom.replay.storage import MemoryStorage
+
+_EXTRA = "extras/"
+_SCALAR_BYTES = 17  # action, reward, discount and last
+_MAX_CAPACITY = 2**30 - 1  # links between rows are 32-bit
+
+
+class Draw(NamedTuple):
+    """The items chosen for a sample. Reading them needs no randomness, so another thread can do it."""
+
+    ids: np.ndarray  # [B]
+    probability: np.ndarray | None  # [B]
+
+
+class Replay:
+    """Keeps the newest `capacity` steps, and starts a window of `window` rows at each of them.
+
+    With `ends_only`, a sample holds just the first and last observation of each window, which is all that
+    n-step learners read.
+    """
+
+    def __init__(
+        self,
+        spec: EnvironmentSpec,
+        *,
+        capacity: int,
+        window: int,
+        selector: Selector,
+        limiter: RateLimiter,
+        seed: int,
+        ends_only: bool = False,
+    ) -> None:
+        if limiter.min_size > capacity:
+            raise InputError(
+                f"Learning would never start: min_replay_size={limiter.min_size:,} exceeds "
+                f"max_replay_size={capacity:,}. Lower the first or raise the second."
+            )
+        self.capacity = capacity
+        self.limiter = limiter
+        self._selector = selector
+        self._observed = [0, window - 1] if ends_only else slice(None)
+        self._rng = np.random.default_rng(seed)
+        self._arrange = nest.builder(spec.observations)
+        leaves = {f"observation/{i}": leaf for i, leaf in enumerate(nest.leaves(spec.observations))}
+        self._codecs = {
+            name: FrameCodec(leaf, nest.label("observation", path))
+            for (name, leaf), path in zip(leaves.items(), nest.paths(spec.observations), strict=True)
+            if image_layout(leaf)
+        }
+        # Networks read float32, so wider floats would only cost memory.
+        self._dtypes = {
+            name: np.float32 if leaf.dtype == np.float64 and name not in self._codecs else leaf.dtype
+            for name, leaf in leaves.items()
+        }
+        self._index_bytes = slots_for(capacity) * (BYTES_PER_SLOT + selector.bytes_per_slot)
+        plain = [name for name in leaves if name not in self._codecs]
+        plain_bytes = sum(np.empty(leaves[name].shape, self._dtypes[name]).nbytes for name in plain)
+        self._require_room(_SCALAR_BYTES + plain_bytes, held=0)
+        history = max((codec.depth for codec in self._codecs.values()), default=1) - 1
+        self._index = RowIndex(capacity=capacity, window=window, history=history)
+        self._storage: MemoryStorage | None = None  # laid out for the first rows, whose extras tell the rest
+        self._next_room_check = 1
+        selector.attach(self._index)
+
+    @property
+    def size(self) -> int:
+        """Steps held."""
+        return self._index.steps
+
+    @property
+    def num_items(self) -> int:
+        return self._index.items
+
+    @property
+    def window_steps(self) -> int:
+        """How many steps a stream must take past a row before that row can be sampled."""
+        return self._index.window - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self._index_bytes + (self._storage.nbytes if self._storage else 0)
+
+    def require_streams(self, num_streams: int) -> None:
+        """Refuses a capacity that would evict the start of each window before its end arrived."""
+        needed = num_streams * (self._index.window + self._index.history)
+        if self.capacity < needed:
+            raise InputError(
+                f"max_replay_size={self.capacity:,} cannot hold one window from each of {num_streams} "
+                f"environments. Raise it to at least {needed:,}."
+            )
+
+    def _require_room(self, row_bytes: float, held: int) -> None:
+        needed, free = self._index_bytes + row_bytes * self.capacity, held + machine.free_memory_bytes()
+        if needed > free or self.capacity > _MAX_CAPACITY:
+            fits = min(int(0.8 * self.capacity * free / needed), _MAX_CAPACITY)
+            raise InputError(
+                f"A replay of {self.capacity:,} steps needs about {needed / 1e9:,.1f} GB of memory, and "
+                f"{free / 1e9:,.1f} GB is free. Lower max_replay_size to {fits:,} or less."
+            )
+
+    def add(self, rows: Rows, action: np.ndarray, extras: Extras) -> None:
+        """Stores rows with the actions taken from them. A first row cuts its stream's unfinished episode."""
+        if self._storage and self._next_room_check <= self._storage.rows < self.capacity:
+            # Only real frames show how well they compress, so the estimate is renewed as replay doubles.
+            self._require_room(self._storage.nbytes / self._storage.rows, held=self.nbytes)
+            self._next_room_check = 2 * self._storage.rows
+        columns = {"action": action, "last": rows.last}
+        columns |= {"reward": rows.reward.astype(np.float32), "discount": rows.discount.astype(np.float32)}
+        columns |= {_EXTRA + name: value for name, value in extras.items()}
+        if rows.legal is not None:
+            columns["legal"] = rows.legal
+        frames = {}
+        for (name, dtype), leaf in zip(self._dtypes.items(), nest.leaves(rows.observation), strict=True):
+            values = leaf.astype(dtype, copy=False)
+            if name in self._codecs:
+                frames[name] = self._codecs[name].compress(values, rows.stream, rows.first)
+            else:
+                columns[name] = values
+        if self._storage is None:
+            frame_bytes = {name: codec.frame_bytes for name, codec in self._codecs.items()}
+            self._storage = MemoryStorage.like(columns, frame_bytes, self.capacity)
+        if changed := (columns.keys() | frames.keys()).symmetric_difference(self._storage.names):
+            raise InputError(f"Either every step or none must come with {', '.join(sorted(changed))}.")
+        self._storage.append(columns, frames)
+        published, withdrawn = self._index.append(rows.stream, rows.first, rows.last)
+        self._selector.refresh(published + withdrawn)
+        self._storage.release(self._index.oldest)
+        steps = len(rows.first) - int(np.count_nonzero(rows.first))
+        self.limiter.record_insert(steps=steps, items=len(published))
+
+    def draw(self, count: int) -> Draw:
+        if not self._index.items:
+            raise LookupError("Replay holds no complete window yet.")
+        return Draw(*self._selector.draw(count, self._rng))
+
+    def read(self, draw: Draw) -> Batch:
+        """The windows of a draw. Nothing may be added between drawing and reading."""
+        assert self._storage is not None
+        rows = self._index.windows(draw.ids)  # [B, T]
+        records = self._storage.gather(rows)
+        histories = self._index.histories(rows[:, self._observed]) if self._codecs else rows
+        observation = [
+            self._codecs[name].rebuild(histories, partial(self._storage.frames, name))
+            if name in self._codecs
+            else records[name][:, self._observed].copy()
+            for name in self._dtypes
+        ]
+        columns = {name: records[name].copy() for name in self._storage.names if name not in self._dtypes}
+        valid = np.ones(rows.shape, bool)
+        valid[:, 1:] = rows[:, 1:] != rows[:, :-1]
+        return Batch(
+            observation=self._arrange(observation),
+            action=columns["action"],
+            reward=columns["reward"],
+            discount=columns["discount"],
+            last=columns["last"],
+            valid=valid,
+            legal=columns.get("legal"),
+            extras={name[len(_EXTRA) :]: value for name, value in columns.items() if name.startswith(_EXTRA)},
+            probability=None if draw.probability is None else draw.probability.astype(np.float32),
+        )
+
+    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        self._selector.update(ids, priorities)
+
+    def _design(self) -> dict[str, Any]:
+        """What saved items and priorities depend on."""
+        prioritized = self._selector.exponent if isinstance(self._selector, Prioritized) else None
+        return {
+            "window": self._index.window,
+            "history": self._index.history,
+            "priority_exponent": prioritized,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """Refers to sealed chunks without copying them: another replay that loads this shares them."""
+        return {
+            "design": self._design(),
+            "storage": self._storage.state_dict() if self._storage else None,
+            "index": self._index.state_dict(),
+            "selector": self._selector.state_dict(),
+            "limiter": self.limiter.state_dict(),
+            "rng": self._rng.bit_generator.state,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["design"] != self._design():
+            raise InputError(f"The saved replay has {state['design']}, but this one has {self._design()}.")
+        self._storage = MemoryStorage.from_state_dict(state["storage"]) if state["storage"] else None
+        self._index.load_state_dict(state["index"])
+        self._selector.load_state_dict(state["selector"])
+        self.limiter.load_state_dict(state["limiter"])
+        self._rng.bit_generator.state = state["rng"]
+        for codec in self._codecs.values():
+            codec.forget_streams()

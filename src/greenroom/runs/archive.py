@@ -1,0 +1,45 @@
+"""Arrays and a JSON header in one safetensors file, with a checksum over both. Reading runs no code."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from greenroom.runs import files
+
+Arrays = dict[str, np.ndarray]
+
+
+def digest(arrays: Arrays, text: str = "") -> str:
+    hasher = hashlib.blake2b(text.encode(), digest_size=16)
+    for name in sorted(arrays):
+        hasher.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
+        hasher.update(np.ascontiguousarray(arrays[name]))
+    return hasher.hexdigest()
+
+
+def write(path: Path, arrays: Arrays, header: dict[str, Any]) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(header)
+    files.write_bytes(path, safetensors.numpy.save(arrays, {"greenroom": text, "checksum": digest(arrays, text)}))
+
+
+def read(path: Path, kind: str, version: int) -> tuple[Arrays, dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (OSError, TypeError, safetensors.SafetensorError) as error:
+        raise files.damaged(path, str(error)) from None
+    text = metadata.get("greenroom", "")
+    if metadata.get("checksum") != digest(arrays, text):
+        raise files.damaged(path, "its checksum does not match")
+    header = json.loads(text)
+    if header.get("kind") != kind:
+        raise files.damaged(path, f"it holds a {header.get('kind')}, not a {kind}")
+    files.require_version(path, header.get("format"), version)
+    return arrays, header

@@ -1,0 +1,100 @@
+"""Where a run keeps what, and who may write there."""
+
+import contextlib
+import importlib.metadata
+import platform
+import shlex
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from greenroom.core.errors import InputError
+from greenroom.runs import config_file, files
+from greenroom.runs.checkpoints import CheckpointStore
+
+FORMAT = 1
+_CONTENTS = (
+    "config.toml",
+    "summary.json",
+    "curves.png",
+    "logs",
+    "checkpoints",
+    "snapshots",
+    "videos",
+    "run.json",
+)
+
+
+def versions() -> dict[str, str]:
+    packages = ("greenroom", "torch", "numpy", "gymnasium", "ale-py")
+    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in packages}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.toml"
+        self.logs = path / "logs"
+        self.snapshots = path / "snapshots"
+        self.videos = path / "videos"
+        self.curves = path / "curves.png"
+        self.checkpoints = CheckpointStore(path / "checkpoints")
+        self._record = path / "run.json"
+
+    def command(self, verb: str) -> str:
+        """A command on this folder, safe to paste into a shell."""
+        name = str(self.path)
+        return f"greenroom {verb} {shlex.quote('./' + name if name.startswith('-') else name)}"
+
+    def holds_run(self) -> bool:
+        """The record is written first and the config second; a kill between the two leaves no run."""
+        return bool(self.checkpoints.numbers()) or (self._record.exists() and self.config.exists())
+
+    def require_vacant(self) -> None:
+        if self.holds_run():
+            raise InputError(f"{self.path} holds a run already. Continue it with --resume, or choose another --dir.")
+        if clashes := [name for name in _CONTENTS[:-1] if (self.path / name).exists()]:
+            raise InputError(f"A run would write over {self.path / clashes[0]}. Choose another --dir.")
+        if self._record.exists():
+            self.read_record()  # refuses a file of this name that is not ours
+
+    def require_run(self) -> None:
+        if not self.holds_run():
+            raise InputError(f"{self.path} holds no run. Give the folder that `greenroom train` wrote.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees the lock when its holder dies, however that happens."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"Another process is training in {self.path}. Stop it, or choose another --dir.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --dir.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_record(self) -> dict[str, Any]:
+        return files.read_json(self._record, FORMAT, ("machine", "tuned", "changes"))
+
+    def write_settings(self, values: dict[str, Any], record: dict[str, Any]) -> None:
+        files.write_json(self._record, {"format": FORMAT} | record)
+        config_file.write(self.config, values)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        files.write_json(self.path / "summary.json", {"format": FORMAT} | summary)
+
+    def discard(self) -> None:
+        """Removes a new run that failed before its first step, so that the corrected command is not refused."""
+        for path in (self.path / name for name in _CONTENTS):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)

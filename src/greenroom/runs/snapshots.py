@@ -1,0 +1,94 @@
+"""A policy alone: its weights, with the spec, settings and preprocessing that it needs.
+
+The description is inside the safetensors file, so that the two are always replaced together. The JSON file
+beside it is a copy for people and other programs.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from greenroom.core.errors import InputError, RunError
+from greenroom.runs import archive, files
+from greenroom.runs.trees import tensor_to_array
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    weights: dict[str, torch.Tensor]
+    description: dict[str, Any]
+
+
+def require_finite(weights: dict[str, torch.Tensor]) -> None:
+    """Keeps a diverged network from taking the place of a good one."""
+    for name, tensor in weights.items():
+        if not tensor.isfinite().all():
+            raise RunError(f"Learning diverged: {name} is not finite. Try a lower learning_rate.")
+
+
+def write(path: Path, snapshot: Snapshot) -> None:
+    require_finite(snapshot.weights)
+    header = {"kind": "snapshot", "format": FORMAT} | snapshot.description
+    archive.write(path, {name: tensor_to_array(tensor) for name, tensor in snapshot.weights.items()}, header)
+    files.write_json(path.with_suffix(".json"), header)
+
+
+def read(path: Path) -> Snapshot:
+    arrays, header = archive.read(path, "snapshot", FORMAT)
+    return Snapshot({name: torch.from_numpy(array) for name, array in arrays.items()}, header)
+
+
+def find(path: Path, which: str) -> Path:
+    """`path` is a run folder, a folder of snapshots, or one snapshot. With no best yet, the latest is it."""
+    if path.is_file():
+        return path.with_suffix(".safetensors") if path.suffix == ".json" else path
+    if not path.is_dir():
+        raise InputError(f"{path} does not exist. Give a run folder or a snapshot file.")
+    folder = path / "snapshots" if (path / "snapshots").is_dir() else path
+    saved = {each.stem: each for each in sorted(folder.glob("*.safetensors"))}
+    if found := saved.get(which) or (saved.get("latest") if which == "best" else None):
+        return found
+    others = f" It has: {', '.join(saved)}." if saved else " Give a run folder or a snapshot file."
+    raise InputError(f"{path} holds no snapshot named {which!r}.{others}")
+
+
+class SnapshotKeeper:
+    """Saves `latest`, and `best` by one metric. The best on disk counts, whichever process wrote it."""
+
+    def __init__(self, directory: Path, metric: str, mode: str) -> None:
+        self.directory, self._metric, self._mode = directory, metric, mode
+        self.best: dict[str, Any] | None = None
+        if (path := directory / "best.safetensors").exists():
+            try:
+                score = read(path).description.get("score")
+            except files.DamagedFile as error:
+                raise InputError(f"{error} Move it away, and the next evaluation will be the best.") from None
+            self.best = score if score and (score["metric"], score["mode"]) == (metric, mode) else None
+
+    def reaches(self, value: float, bar: float) -> bool:
+        return value >= bar if self._mode == "max" else value <= bar
+
+    def score(self, record: dict[str, Any]) -> float:
+        numeric = [name for name, value in record.items() if not isinstance(value, str)]
+        if self._metric not in numeric:
+            raise InputError(f"Unknown best_metric {self._metric!r}. Choose from: {', '.join(numeric)}.")
+        return float(record[self._metric])
+
+    def save(self, name: str, snapshot: Snapshot) -> Path:
+        write(path := self.directory / f"{name}.safetensors", snapshot)
+        return path
+
+    def save_if_best(self, snapshot: Snapshot, record: dict[str, Any]) -> bool:
+        """A tie goes to the newer policy. NaN is never best."""
+        value = self.score(record)
+        if not self.reaches(value, self.best["value"] if self.best else value):
+            return False
+        score = {"metric": self._metric, "mode": self._mode, "value": value}
+        score["env_steps"] = snapshot.description["env_steps"]
+        self.save("best", Snapshot(snapshot.weights, snapshot.description | {"score": score}))
+        self.best = score
+        return True

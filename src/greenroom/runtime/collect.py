@@ -1,0 +1,88 @@
+"""The acting loop of training: act, store, step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from greenroom.core import seeding
+from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record
+from greenroom.core.rows import Extras, Rows
+from greenroom.runtime.episodes import EpisodeTracker
+
+Sink = Callable[[Rows, np.ndarray, Extras], None]
+
+
+class Collector:
+    def __init__(
+        self, env: BatchedEnvironment, policy: Policy, sink: Sink, *, seed: int, observers: Sequence[Any] = ()
+    ) -> None:
+        self.episodes = 0
+        self._env, self._policy, self._sink, self._seed = env, policy, sink, seed
+        self._state = PolicyState(np.random.default_rng(seeding.derive(seed, "policy")))
+        self._tracker = EpisodeTracker(env, observers, use_originals=True)
+        self._rows: Rows | None = None  # emitted, but not yet acted on; None while a step is under way
+        self.restricts_moves = False
+
+    @property
+    def env_steps(self) -> int:
+        return self._state.env_steps
+
+    def start(self) -> None:
+        """Begins an episode in every stream, which cuts any that replay holds open."""
+        self._state.memory = self._policy.initial_memory(self._env.num_streams)
+        self._rows = self._env.reset(seeding.derive(self._seed, "reset", self.env_steps))
+        self._tracker.note_rows(self._rows)
+        self.restricts_moves = self._rows.legal is not None
+
+    def _act_and_store(self, rows: Rows) -> np.ndarray:
+        actions, extras = self._policy.act(self._state, rows)
+        self._sink(rows, actions, extras)
+        return actions
+
+    def collect(self) -> list[Record]:
+        """Steps every environment once. Returns a record for each episode that ended."""
+        assert self._rows is not None
+        rows, self._rows = self._rows, None
+        actions = self._act_and_store(rows)
+        self._tracker.note_actions(rows, actions)
+        rows = self._env.step(actions)
+        self._state.env_steps += len(rows.first) - int(np.count_nonzero(rows.first))
+        records = []
+        for _, record in self._tracker.note_rows(rows):
+            self.episodes += 1
+            records.append({"episodes": self.episodes} | record | self.metrics())
+        self._rows = rows
+        return records
+
+    def metrics(self) -> Record:
+        return self._policy.metrics(self._state)
+
+    def state_dict(self) -> dict[str, Any]:
+        """After a step that failed, this holds the counters and no episode to carry on."""
+        return {
+            "env_steps": self.env_steps,
+            "episodes": self.episodes,
+            "rng": self._state.rng.bit_generator.state,
+            "memory": self._state.memory,
+            "num_streams": self._env.num_streams,
+            "rows": self._rows and self._rows.columns(),
+            "env": self._rows and self._env.state_dict(),
+            "tracker": self._tracker.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any], *, continue_episodes: bool = True) -> bool:
+        """Returns whether the open episodes go on. If not, they end as truncations and new ones begin."""
+        self._state.env_steps, self.episodes = state["env_steps"], state["episodes"]
+        self._state.rng.bit_generator.state = state["rng"]
+        self._state.memory = state["memory"]
+        rows = Rows(**state["rows"]) if state["rows"] and continue_episodes else None
+        if rows and state["env"] is not None and state["num_streams"] == self._env.num_streams:
+            self._env.load_state_dict(state["env"])
+            self._tracker.load_state_dict(state["tracker"], rows)
+            self._rows, self.restricts_moves = rows, rows.legal is not None
+            return True
+        if rows:
+            self._act_and_store(rows)
+        self.start()
+        return False

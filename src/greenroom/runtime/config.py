@@ -1,0 +1,58 @@
+"""Settings of a run that belong to no agent or environment."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from greenroom.core.settings import Count, Natural, Positive, Real, Settings, setting
+
+EVAL_MAX_STEPS = 10_000  # where no time limit is known: a poor policy might never end its episode
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Settings):
+    preset: str | None = setting("a named set of the agent's settings", None, fixed=True)
+    steps: Count | None = setting("agent steps in total; 1e6 and 1_000_000 work", None)
+    episodes: Count | None = setting("training episodes in total", None)
+    stop_at: Real | None = setting("stop once an evaluation's best_metric reaches this", None)
+    seed: Natural = setting("seed of all randomness", 0, fixed=True)
+    init_from: str | None = setting("run folder or snapshot whose weights to start from", None, fixed=True)
+    actors: Natural = setting("actor processes; 0 trains in this one", 0)
+
+    eval_every: Count = setting("steps between evaluations")
+    eval_episodes: Natural = setting("episodes per evaluation; 0 switches evaluation off")
+    eval_max_steps: Count = setting("steps after which an evaluation episode is cut")
+    best_metric: str = setting("column of evaluator.csv that picks the best snapshot", "return_mean")
+    best_mode: Literal["max", "min"] = setting("which way best_metric is better", "max")
+
+    checkpoint_every: Count = setting("steps between checkpoints")
+    checkpoint_every_seconds: Positive = setting("longest time between checkpoints", 600.0)
+    keep_checkpoints: Count | None = setting("newest checkpoints to keep; none keeps all", 5)
+    keep_replays: Natural = setting("newest checkpoints that keep their replay", 2)
+
+    log_every: Count = setting("steps between rows of learner.csv")
+    progress: bool = setting("show progress on standard error", True)
+    stall_seconds: Positive = setting("time without progress after which the run says what it waits for", 60.0)
+    curves: bool = setting("draw curves.png when the run ends", True)
+    video: bool = setting("film the best policy when the run ends", True)
+    video_every: Count | None = setting("also film the current policy, this many steps apart", None)
+    video_max_steps: Count = setting("longest video, in steps", 3_000)
+
+    def for_budget(self, horizon: int, *, costly_steps: bool, episode_limit: int | None) -> "RunConfig":
+        """About twenty evaluations a run, but never so many that they take most of its time."""
+        config = self.fill(
+            eval_every=min(max(horizon // 20, 25_000 if costly_steps else 1_000), 250_000),
+            eval_episodes=5 if costly_steps else 10,
+            eval_max_steps=episode_limit or EVAL_MAX_STEPS,
+            log_every=min(max(horizon // 100, 100), 10_000),
+        )
+        return config.fill(checkpoint_every=config.eval_every)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceConfig(Settings):
+    device: str = setting("auto, cpu, cuda or cuda:N")
+    threads: Count = setting("PyTorch's compute threads")
+    precision: Literal["float32", "bfloat16"] = setting("of the hidden layers; all else is float32")
+    layout: Literal["contiguous", "channels_last"] = setting("memory layout of images and convolutions")
+    fused_optimizer: bool = setting("run Adam as one kernel")
+    prefetch: bool = setting("read the next batches on another thread while learning")

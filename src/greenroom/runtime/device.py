@@ -1,0 +1,76 @@
+"""Fits device, threads, precision and layout to the machine."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+from greenroom.agents.definition import Compute
+from greenroom.core import machine
+from greenroom.core.errors import InputError
+from greenroom.core.specs import EnvironmentSpec, has_large_images
+from greenroom.runtime.config import DeviceConfig
+
+_MOST_THREADS = 8  # these batches are too small to feed more
+
+
+def fingerprint() -> str:
+    """Differs wherever tuning could."""
+    capabilities = torch.cpu.get_capabilities()
+    gpus = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    cpu = capabilities.get("cpu_name", capabilities["architecture"])
+    return ", ".join([f"{cpu} x {machine.usable_cores()}", *gpus])
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Emulated bfloat16 is several times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def tune(config: DeviceConfig, spec: EnvironmentSpec, *, custom_network: bool) -> DeviceConfig:
+    """Fills in what was left out. A user's module keeps float32 and its own layout, which it may rely on."""
+    heavy = has_large_images(spec.observations)
+    config = config.fill(device="cuda" if torch.cuda.is_available() and (heavy or custom_network) else "cpu")
+    device = _require_device(config.device)
+    convolutional = heavy and not custom_network
+    # On a GPU, a learner of this size waits for kernel launches, and casts would only add more of them.
+    bfloat16 = convolutional and device.type == "cpu" and has_native_bfloat16(device)
+    return config.fill(
+        threads=min(machine.usable_cores(), _MOST_THREADS) if heavy and device.type == "cpu" else 1,
+        precision="bfloat16" if bfloat16 else "float32",
+        layout="channels_last" if convolutional else "contiguous",
+        fused_optimizer=True,
+        prefetch=device.type == "cuda",
+    )
+
+
+def _require_device(name: str) -> torch.device:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(f"Cannot use device {name}: PyTorch {torch.__version__} finds {count} CUDA GPUs. Use cpu.")
+    return device
+
+
+def compute_for(config: DeviceConfig) -> Compute:
+    return Compute(
+        device=torch.device(config.device),
+        bfloat16=config.precision == "bfloat16",
+        channels_last=config.layout == "channels_last",
+        fused_optimizer=config.fused_optimizer,
+    )
+
+
+@contextlib.contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,113 @@
+"""Plays a policy without learning from it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from greenroom.core import seeding
+from greenroom.core.errors import InputError
+from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record
+from greenroom.envs.serial import SerialEnvironments
+from greenroom.envs.single import Environment
+from greenroom.envs.source import EnvSource
+from greenroom.envs.spaces import notice_once
+from greenroom.runs import video
+from greenroom.runs.loggers import plain
+from greenroom.runtime.episodes import EpisodeTracker, add_columns
+
+ROLE = "evaluator"
+
+
+def play(
+    env: BatchedEnvironment,
+    policy: Policy,
+    *,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    observers: Sequence[Any] = (),
+    on_rows: Callable[[], None] = lambda: None,
+) -> list[Record]:
+    """A record per episode. The result depends on `seed` alone, and no other generator is advanced.
+
+    Episodes are played in waves of one per stream. Taking whichever ended first would favour short ones.
+    """
+    records: list[Record] = []
+    with seeding.isolated(seed):
+        tracker = EpisodeTracker(env, observers, use_originals=False)
+        while (wanted := min(env.num_streams, episodes - len(records))) > 0:
+            wave_seed = seeding.derive(seed, len(records))
+            state = PolicyState(np.random.default_rng(wave_seed), policy.initial_memory(env.num_streams))
+            rows, wave = env.reset(wave_seed), dict[int, Record]()
+            while True:
+                on_rows()
+                for stream, record in tracker.note_rows(rows, max_steps):
+                    if stream < wanted and stream not in wave:
+                        wave[stream] = record | {"cut": not rows.last[rows.stream == stream].any()}
+                if len(wave) == wanted:
+                    break
+                actions, _ = policy.act(state, rows)
+                tracker.note_actions(rows, actions)
+                rows = env.step(actions)
+            records += [wave[stream] for stream in range(wanted)]
+    return records
+
+
+def summarise(records: list[Record]) -> Record:
+    """Statistics of the return, and the mean of every other number."""
+    returns = np.array([record["episode_return"] for record in records])
+    cut = sum(record["cut"] for record in records)
+    if cut:
+        notice_once("Some evaluation episodes ran to eval_max_steps and were cut there; episodes_cut counts them.")
+    summary: Record = {f"return_{name}": float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
+    summary |= {"eval_episodes": len(records), "episodes_cut": cut}
+    numbers: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.items():
+            if name not in ("episode_return", "cut") and not isinstance(number := plain(value), str):
+                numbers.setdefault(name, []).append(number)
+    add_columns(summary, {name: float(np.mean(values)) for name, values in numbers.items()}, "An observer")
+    return summary
+
+
+def open_for_rendering(source: EnvSource, seed: int) -> Environment:
+    """One environment that is known to give pictures."""
+    with seeding.isolated(seed), contextlib.ExitStack() as on_failure:
+        env = on_failure.enter_context(source.single(seed=seed, role=ROLE, render=True))
+        env.reset()
+        try:
+            frame = env.render()
+        except Exception as error:
+            raise InputError(
+                f"{source.name} failed to render ({type(error).__name__}: {error}). If it draws with OpenGL and "
+                "there is no display, set MUJOCO_GL=egl and install libegl1 and libgl1-mesa-dri."
+            ) from error
+        if np.ndim(frame) != 3:
+            raise InputError(f"{source.name} has no 'rgb_array' render mode and observes no image.")
+        on_failure.pop_all()
+    return env
+
+
+def watch(
+    env: Environment,
+    policy: Policy,
+    screen: video.Screen,
+    on_rows: Callable[[], None] = lambda: None,
+    **options: Any,
+) -> list[Record]:
+    """`play` on one environment, showing every step."""
+
+    def show() -> None:
+        on_rows()
+        screen(np.asarray(env.render()))
+
+    return play(SerialEnvironments([env]), policy, on_rows=show, **options)
+
+
+def film(source: EnvSource, policy: Policy, path: Path, *, seed: int, **options: Any) -> None:
+    """Writes one episode to an MP4 file."""
+    with open_for_rendering(source, seed) as env, video.mp4(path, source.frame_rate(env)) as screen:
+        watch(env, policy, screen, episodes=1, seed=seed, **options)

@@ -1,0 +1,53 @@
+"""Joins one learner to one replay."""
+
+from typing import Any
+
+import torch
+
+from greenroom.core.protocols import Learner, Record
+from greenroom.replay import Replay
+from greenroom.runtime.feed import Feed
+
+
+class Learning:
+    def __init__(self, name: str, learner: Learner, replay: Replay, device: torch.device, prefetch: bool) -> None:
+        self.name, self.learner, self.replay = name, learner, replay
+        self.round_size = learner.batch_size * learner.updates_per_round
+        self.feed = Feed(replay, self.round_size, device, prefetch=prefetch)
+        self.updates = 0
+        self._sums: dict[str, torch.Tensor] = {}
+        self._rounds = 0
+
+    def catch_up(self) -> None:
+        """Makes every round of updates that the data has earned since the first call."""
+        limiter = self.replay.limiter
+        limiter.join(self.name)
+        while self.replay.num_items and limiter.batches_due(self.name, self.round_size):
+            with self.feed.next() as (ids, batch), torch.enable_grad():
+                metrics, priorities = self.learner.update(batch)
+            limiter.record_sample(self.name, self.round_size)
+            if priorities is not None and batch.probability is not None:
+                self.replay.update_priorities(ids, priorities.cpu().numpy())
+            self.updates += self.learner.updates_per_round
+            self._sums = {name: value + self._sums.get(name, 0.0) for name, value in metrics.items()}
+            self._rounds += 1
+
+    def steps_before_first_update(self) -> float:
+        limiter = self.replay.limiter
+        return limiter.min_size + self.round_size / limiter.samples_per_insert
+
+    def take_metrics(self) -> Record:
+        """Means since the last call, and the state of replay."""
+        means = {name: total.item() / self._rounds for name, total in self._sums.items()}
+        self._sums, self._rounds = {}, 0
+        limiter = self.replay.limiter
+        counts = {"replay_size": self.replay.size, "replay_bytes": self.replay.nbytes}
+        return {"updates": self.updates} | means | counts | {"inserts": limiter.inserts, "samples": limiter.samples}
+
+    def state_dict(self) -> dict[str, Any]:
+        metrics = {"sums": self._sums, "rounds": self._rounds}
+        return {"learner": self.learner.state_dict(), "updates": self.updates} | metrics
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state["learner"])
+        self.updates, self._sums, self._rounds = state["updates"], state["sums"], state["rounds"]

@@ -1,0 +1,118 @@
+"""Fakes for users' own tests: environments that check the actions they are given, and a random actor."""
+
+from typing import Any
+
+import dm_env
+import numpy as np
+from dm_env import specs
+
+from greenroom.core import nest
+from greenroom.core.specs import EnvironmentSpec, environment_spec, first_action
+
+__all__ = ["ContinuousEnvironment", "DiscreteEnvironment", "FakeEnvironment", "RandomActor"]
+
+
+def _sample(spec: specs.Array, rng: np.random.Generator) -> np.ndarray:
+    """Within the bounds; unbounded values lie in -1..1, or 0..1 for integers."""
+    whole = spec.dtype.kind != "f"
+    low, high = getattr(spec, "minimum", 0 if whole else -1), getattr(spec, "maximum", 1)
+    if whole:
+        return np.asarray(rng.integers(low, high, spec.shape, endpoint=True), spec.dtype)
+    finite_low = np.where(np.isfinite(low), low, np.minimum(-1, high))
+    finite_high = np.where(np.isfinite(high), high, np.maximum(1, low))
+    return np.asarray(rng.uniform(finite_low, finite_high, spec.shape), spec.dtype)
+
+
+class FakeEnvironment(dm_env.Environment):
+    """Emits random observations that fit `spec`, pays `reward` a step, and ends after `episode_length` steps."""
+
+    def __init__(
+        self,
+        spec: EnvironmentSpec,
+        *,
+        episode_length: int = 25,
+        reward: float = 1.0,
+        truncate: bool = False,
+        seed: int | None = 0,
+    ) -> None:
+        self._spec, self._episode_length, self._reward, self._truncate = (
+            spec,
+            episode_length,
+            reward,
+            truncate,
+        )
+        self._rng = np.random.default_rng(seed)
+        self._steps = episode_length
+
+    def _observe(self) -> Any:
+        return nest.apply(lambda spec: _sample(spec, self._rng), self._spec.observations)
+
+    def reset(self) -> dm_env.TimeStep:
+        self._steps = 0
+        return dm_env.restart(self._observe())
+
+    def step(self, action: Any) -> dm_env.TimeStep:
+        if self._steps == self._episode_length:
+            return self.reset()
+        self._spec.actions.validate(np.asarray(action).astype(self._spec.actions.dtype, casting="same_kind"))
+        self._steps += 1
+        ending = dm_env.truncation if self._truncate else dm_env.termination
+        return (ending if self._steps == self._episode_length else dm_env.transition)(self._reward, self._observe())
+
+    def observation_spec(self) -> Any:
+        return self._spec.observations
+
+    def action_spec(self) -> specs.Array:
+        return self._spec.actions
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps, self._rng.bit_generator.state = state["steps"], state["rng"]
+
+
+class DiscreteEnvironment(FakeEnvironment):
+    """With `obs_dtype=np.uint8` and an image's shape, it emits pixels."""
+
+    def __init__(
+        self,
+        *,
+        num_actions: int = 2,
+        obs_shape: tuple[int, ...] = (4,),
+        obs_dtype: Any = np.float32,
+        **options: Any,
+    ) -> None:
+        observations = specs.BoundedArray(obs_shape, obs_dtype, 0, 255 if obs_dtype == np.uint8 else 1)
+        super().__init__(environment_spec(observations, specs.DiscreteArray(num_actions)), **options)
+
+
+class ContinuousEnvironment(FakeEnvironment):
+    """Actions lie in -1..1."""
+
+    def __init__(self, *, action_dim: int = 1, obs_shape: tuple[int, ...] = (4,), **options: Any) -> None:
+        actions = specs.BoundedArray((action_dim,), np.float32, -1, 1)
+        super().__init__(environment_spec(specs.Array(obs_shape, np.float32), actions), **options)
+
+
+class RandomActor:
+    """Plays random legal actions, and counts the calls to `update`."""
+
+    def __init__(self, spec: EnvironmentSpec, seed: int | None = 0) -> None:
+        self._actions, self._rng = spec.actions, np.random.default_rng(seed)
+        self._legal: np.ndarray | None = None
+        self.num_updates = 0
+
+    def select_action(self, observation: Any) -> Any:
+        if self._legal is None:
+            return _sample(self._actions, self._rng)
+        return self._rng.choice(np.flatnonzero(self._legal)) + first_action(self._actions)
+
+    def observe_first(self, timestep: dm_env.TimeStep) -> None:
+        self._legal = getattr(timestep, "legal", None)
+
+    def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
+        self.observe_first(next_timestep)
+
+    def update(self, wait: bool = False) -> None:
+        self.num_updates += 1
