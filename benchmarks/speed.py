@@ -4,6 +4,7 @@ Run it on an idle machine: `make bench-speed`.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -93,7 +94,7 @@ def measure(command, task):
     started = time.time()
     marks = json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[-1])
     marks = [mark for mark in marks if mark[0] <= task["steps"]][:-1]  # the closing mark includes a checkpoint
-    after_updates = [now for before, now in zip(marks, marks[1:], strict=False) if now[1] > before[1]]
+    after_updates = [now for before, now in itertools.pairwise(marks) if now[1] > before[1]]
     first, *_, last = (mark for mark in after_updates if mark[0] >= task["timed_from"])
     steps, updates, seconds = (end - start for start, end in zip(first, last, strict=True))
     # Rates come from the updates made, so that neither side gains from where its marks fall within a round.

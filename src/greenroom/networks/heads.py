@@ -13,6 +13,7 @@ class QHead(nn.Module):
     """Dense layers with `outputs` values for each action: [B, A] if that is 1, or else [B, A, outputs].
 
     A dueling head has the last hidden layer twice, once for the state's value and once for the advantages.
+    Layers are called through `forward`: at these sizes `__call__` costs as much as they do.
     """
 
     def __init__(
@@ -41,19 +42,23 @@ class QHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         for layer in self.hidden:
-            features = layer(features).relu_()
+            features = layer.forward(features).relu_()
         if torch.is_autocast_enabled(features.device.type):
             # bfloat16 has too few digits to tell the values of similar actions apart.
             with torch.autocast(features.device.type, enabled=False):
                 return self._outputs(features.float())
         return self._outputs(features)
 
+    def streams(self, features: Tensor) -> Sequence[Tensor]:
+        """What the advantages read, and what the value reads."""
+        return features.chunk(2, 1) if self._split else (features, features)
+
     def _outputs(self, features: Tensor) -> Tensor:
-        for_actions, for_value = features.chunk(2, 1) if self._split else (features, features)
-        q = self.actions(for_actions)
+        for_actions, for_value = self.streams(features)
+        q = self.actions.forward(for_actions)
         if self._shape:
             q = q.unflatten(1, self._shape)
         if self.value is None:
             return q
-        value = self.value(for_value)
+        value = self.value.forward(for_value)
         return q + ((value[:, None] if self._shape else value) - q.mean(1, keepdim=True))

@@ -34,7 +34,7 @@ class OneHot(nn.Module):
 
 class Floats(nn.Module):
     def forward(self, value: Tensor) -> Tensor:
-        return value.to(torch.float32, copy=True)  # a network may work in place
+        return value.float()
 
 
 class Image(nn.Module):
@@ -46,7 +46,8 @@ class Image(nn.Module):
     def __init__(self, spec: specs.Array, layout: ImageLayout, center: bool) -> None:
         super().__init__()
         self.layout = layout
-        self.memory_format = torch.contiguous_format
+        self._memory_format = torch.contiguous_format
+        self._interleave = False
         self._stack = spec.shape[0] if isinstance(spec, FrameStack) else 1
         top = float(np.max(getattr(spec, "maximum", 255 if spec.dtype == np.uint8 else 1)))
         self._scale = (1 / 255 if top == 255 else 1.0) * (_CENTRED_GAIN if center else 1.0)
@@ -54,13 +55,19 @@ class Image(nn.Module):
         if center:
             self.register_buffer("fitted", torch.tensor(False))
 
+    def use_channels_last(self) -> None:
+        self._memory_format = torch.channels_last
+        self._interleave = not self.layout.channels_last and self.layout.channels <= 4
+
     def _channels_first(self, value: Tensor) -> Tensor:
         value = value.movedim(-1, -3) if self.layout.channels_last else value
         return value.reshape(len(value), *self.layout[:3])
 
     def forward(self, value: Tensor) -> Tensor:
         image = self._channels_first(value)
-        image = image.to(torch.float32, memory_format=self.memory_format, copy=True)
+        if self._interleave and image.is_cpu:  # twice as fast as the general transposing copy
+            image = torch.stack(image.unbind(1), -1).permute(0, 3, 1, 2)
+        image = image.to(torch.float32, memory_format=self._memory_format, copy=True)
         if self.offset is None:
             return image.mul_(self._scale)
         return torch.add(self.offset, image, alpha=self._scale, out=image)
@@ -82,7 +89,7 @@ class Inputs(nn.Module):
 
     def forward(self, observation: Nest) -> Nest:
         pairs = zip(self.leaves, nest.leaves(observation), strict=True)
-        return self._arrange([encode(leaf) for encode, leaf in pairs])
+        return self._arrange([encode.forward(leaf) for encode, leaf in pairs])
 
     def fit(self, observation: Nest) -> None:
         """Takes the mean image from this batch, unless there is one already."""
@@ -93,7 +100,7 @@ class Inputs(nn.Module):
     def use_channels_last(self) -> None:
         for encoder in self.leaves:
             if isinstance(encoder, Image):
-                encoder.memory_format = torch.channels_last
+                encoder.use_channels_last()
 
     def example(self, batch_size: int) -> Nest:
         """A batch of valid observations, before encoding."""

@@ -64,8 +64,15 @@ class FusedAdam:
             self._squares[i].copy_(saved["exp_avg_sq"])
 
 
+def _global_norm(gradients: list[Tensor]) -> Tensor:
+    if not gradients[0].is_cpu:
+        return torch.nn.utils.get_total_norm(gradients)
+    flat = [gradient.reshape(-1) for gradient in gradients]  # on a CPU, `dot` is several times faster than `norm`
+    return torch.stack([each.dot(each) for each in flat]).sum().sqrt_()
+
+
 class GradientStep:
-    """Back-propagates a loss, clips the gradients by their global norm, and applies the optimiser."""
+    """Clips the parameters' gradients by their global norm, and applies the optimiser."""
 
     def __init__(
         self,
@@ -92,26 +99,24 @@ class GradientStep:
         else:
             self._optimizer = torch.optim.Adam(self._parameters, learning_rate, eps=adam_epsilon)
 
-    def __call__(self, loss: Tensor) -> Tensor | None:
+    @torch.no_grad()
+    def __call__(self) -> Tensor | None:
         """Returns the gradient's norm before clipping, if there is clipping."""
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.backward()
         self.steps += 1
-        with torch.no_grad():
-            gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-            norm = divisor = None
-            if self._max_norm is not None:
-                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = divisor = None
+        if self._max_norm is not None:
+            norm = _global_norm(gradients)
+            if not (norm.is_cpu and norm.item() <= self._max_norm):  # on a GPU, looking would stall the queue
                 divisor = (norm / self._max_norm).clamp_(min=1.0)
-            if isinstance(self._optimizer, FusedAdam):
-                self._optimizer.step(divisor)
-                if self.steps % _FLUSH_EVERY == 0:
-                    self._optimizer.flush()
-            else:
-                if divisor is not None:
-                    torch._foreach_div_(gradients, divisor)
-                self._optimizer.step()
+        if isinstance(self._optimizer, FusedAdam):
+            self._optimizer.step(divisor)
+            if self.steps % _FLUSH_EVERY == 0:
+                self._optimizer.flush()
+        else:
+            if divisor is not None:
+                torch._foreach_div_(gradients, divisor)
+            self._optimizer.step()
         return norm
 
     def state_dict(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class ConvTorso(nn.Module):
 
 class Flatten(nn.Module):
     def forward(self, value: Tensor) -> Tensor:
-        return value.reshape(len(value), -1)
+        return value if value.ndim == 2 else value.reshape(len(value), -1)
 
 
 class NestTorso(nn.Module):
@@ -50,5 +50,5 @@ class NestTorso(nn.Module):
         self.parts = nn.ModuleList(ConvTorso(each, convolutions) if each else Flatten() for each in layouts)
 
     def forward(self, observation: Nest) -> Tensor:
-        features = [part(leaf) for part, leaf in zip(self.parts, nest.leaves(observation), strict=True)]
+        features = [part.forward(leaf) for part, leaf in zip(self.parts, nest.leaves(observation), strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from greenroom.agents.definition import Compute
 from greenroom.agents.dqn.config import DQNConfig
+from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
 from greenroom.core.specs import EnvironmentSpec, count_actions
@@ -18,7 +19,7 @@ from greenroom.networks.torsos import NestTorso
 
 
 class QNetwork(nn.Module):
-    """Observations as the environment emits them -> [B, A] values, or [B, A, M] logits or quantiles."""
+    """Observations that `inputs` has encoded -> [B, A] values, or [B, A, M] logits or quantiles."""
 
     atoms: Tensor | None
 
@@ -61,8 +62,9 @@ class QNetwork(nn.Module):
                 f"actions with a {head} head need {expected}. To have the head added, pass it as torso."
             )
 
-    def forward(self, observation: Nest) -> Tensor:
-        encoded = self.inputs(observation)
+    def forward(self, encoded: Nest) -> Tensor:
+        if self.custom:  # it may work in place, and the learner reads the same input twice
+            encoded = nest.apply(torch.clone, encoded)
         if not self._bfloat16:
             return self._layers(encoded)
         with torch.autocast(self.device.type, torch.bfloat16):
@@ -70,7 +72,7 @@ class QNetwork(nn.Module):
 
     def _layers(self, encoded: Nest) -> Tensor:
         output = self.body(encoded)
-        return output if self.head is None else self.head(output.flatten(1))
+        return output if self.head is None else self.head.forward(output.flatten(1))
 
     def values(self, output: Tensor) -> Tensor:
         """The expected return of each action: [B, A]."""

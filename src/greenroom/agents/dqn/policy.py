@@ -40,7 +40,8 @@ class DQNPolicy:
         network = self._network
         set_noise(network.noisy_layers, noise)
         with torch.inference_mode():
-            return network.values(network(to_tensors(rows.observation, network.device))).cpu().numpy()
+            encoded = network.inputs.forward(to_tensors(rows.observation, network.device))
+            return network.values(network.forward(encoded)).numpy(force=True)
 
     def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
         q = self.values(rows, state.rng if self._mode == "train" else None)
