@@ -1,51 +1,90 @@
-"""Trains until an evaluation reaches the target, then checks the best policy on fresh episodes.
+"""Trains with default settings until an evaluation reaches the target, then plays the best policy afresh.
 
-`make bench-cartpole` and `make bench-pong`. Further arguments go to `greenroom train`.
+`make bench-learning` and `make bench-pong`. Flags that this script does not know go to `greenroom train`.
 """
 
 import argparse
 import json
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import greenroom as gr
+from greenroom.envs.diagnostics import Chain
 
+
+class Task(NamedTuple):
+    flags: str
+    seeds: int = 5
+    fresh_episodes: int = 100
+
+
+CUE = "--env greenroom/Cue-v0 --steps 100000 --stop-at 1 --eval-episodes 48"
+BLIND = "--env greenroom/CartPoleNoVelocity-v0 --steps 200000 --stop-at 475 --eval-episodes 16"
+CHAIN = "--env greenroom/Chain-v0 --steps 5000"
+REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 200000 --stop-at 0.999 --eval-episodes 16"
 TASKS = {
-    "cartpole": {
-        "flags": "--env CartPole-v1 --steps 100000 --stop-at 475",
-        "seeds": [0, 1, 2, 3, 4],
-        "fresh_episodes": 30,
-    },
-    "pong": {
-        "flags": "--env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
-        "seeds": [0],
-        "fresh_episodes": 30,
-    },
+    "dqn-cartpole": Task("dqn --env CartPole-v1 --steps 100000 --stop-at 475"),
+    "impala-cartpole": Task("impala --env CartPole-v1 --steps 500000 --stop-at 475"),
+    "r2d2-cue": Task(f"r2d2 {CUE}"),
+    "dqn-cue": Task(f"dqn {CUE}", seeds=1),
+    "r2d2-no-velocity": Task(f"r2d2 {BLIND}"),
+    "dqn-no-velocity": Task(f"dqn {BLIND}", seeds=1),
+    "r2d2-repeat-previous": Task(f"r2d2 {REPEAT}", seeds=1),
+    "impala-repeat-previous": Task(f"impala {REPEAT}", seeds=1),
+    "dqfd-chain": Task(f"dqn {CHAIN} --demonstrations {{demonstrations}}"),
+    "dqn-chain": Task(f"dqn {CHAIN}"),
+    "dqn-tic-tac-toe": Task("dqn --env open_spiel/tic_tac_toe --steps 200000", fresh_episodes=2_000),
+    "dqn-kuhn-poker": Task("dqn --env open_spiel/kuhn_poker(players=3) --steps 50000", seeds=1, fresh_episodes=2_000),
+    "dqn-pong": Task(
+        "dqn --env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
+        seeds=1,
+        fresh_episodes=30,
+    ),
 }
+
+
+def chain_demonstrations(folder):
+    if not folder.exists():
+        moves = [Chain.right_move(position) for position in range(20)]
+        episode = gr.Episode(observations=list(range(21)), actions=moves, rewards=[0] * 19 + [1], terminated=True)
+        gr.save_episodes([episode] * 5, folder)
+    return folder
+
+
+def run(name, seed, out, further):
+    task, folder = TASKS[name], out / f"{name}-{seed}"
+    flags = task.flags.format(demonstrations=shlex.quote(str(chain_demonstrations(out / "chain-episodes"))))
+    flags = [*shlex.split(flags), "--seed", str(seed), "--dir", str(folder), "--no-progress", *further]
+    started = time.monotonic()
+    subprocess.run([sys.executable, "-m", "greenroom", "train", *flags], check=True, stdout=sys.stderr)
+    seconds = time.monotonic() - started
+    best = json.loads((folder / "summary.json").read_text())["best"]
+    fresh = gr.evaluate(folder, episodes=task.fresh_episodes, seed=1000 + seed)
+    seats = [f"; seat {i} wins {s['win_rate']:.1%}, loses {s['loss_rate']:.1%}" for i, s in enumerate(fresh.seats)]
+    print(
+        f"{name}, seed {seed}: best evaluation {best['value']:.2f} at {best['env_steps']:,} steps, {seconds:,.0f} s from "
+        f"launch to exit; {fresh.episodes} fresh episodes: {fresh.return_mean:.2f} (std {fresh.return_std:.2f})",
+        *seats,
+        sep="",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)}; default: all but dqn-pong")
     parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--out", type=Path, default=Path("runs") / time.strftime("benchmark-%Y%m%d-%H%M%S"))
     arguments, further = parser.parse_known_args()
-    task = TASKS[arguments.task]
-    for seed in arguments.seeds or task["seeds"]:
-        folder = arguments.out / f"{arguments.task}-{seed}"
-        flags = [*task["flags"].split(), "--seed", str(seed), "--dir", str(folder), "--no-progress", *further]
-        started = time.monotonic()
-        subprocess.run([sys.executable, "-m", "greenroom", "train", "dqn", *flags], check=True, stdout=sys.stderr)
-        seconds = time.monotonic() - started
-        best = json.loads((folder / "summary.json").read_text())["best"]
-        fresh = gr.evaluate(folder, episodes=task["fresh_episodes"], seed=1000 + seed)
-        print(
-            f"seed {seed}: evaluation mean {best['value']:.1f} at {best['env_steps']:,} steps, {seconds:,.0f} s from "
-            f"launch to exit; {fresh.episodes} fresh episodes: {fresh.return_mean:.1f} (std {fresh.return_std:.1f})",
-            flush=True,
-        )
+    if strangers := set(arguments.tasks) - set(TASKS):
+        parser.error(f"unknown task: {', '.join(strangers)}")
+    for name in arguments.tasks or [name for name in TASKS if name != "dqn-pong"]:
+        for seed in arguments.seeds or range(TASKS[name].seeds):
+            run(name, seed, arguments.out, further)
 
 
 if __name__ == "__main__":

@@ -9,38 +9,52 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from greenroom.agents.dqn.config import DQNConfig
     from greenroom.agents.dqn.loss import Transitions
-    from greenroom.api.actors import DQN
+    from greenroom.agents.impala.config import IMPALAConfig
+    from greenroom.agents.impala.loss import Unrolls
+    from greenroom.agents.r2d2.config import R2D2Config
+    from greenroom.agents.r2d2.loss import Sequences
+    from greenroom.api.actors import DQN, IMPALA, R2D2
     from greenroom.api.counter import Counter
     from greenroom.api.environments import make_env, make_environment_spec
     from greenroom.api.evaluation import EvalResult, evaluate
     from greenroom.api.loop import EnvironmentLoop
     from greenroom.api.policy import TrainedPolicy, load_policy
+    from greenroom.api.recording import record, record_episodes
     from greenroom.api.savers import Checkpointer, Snapshotter
     from greenroom.api.training import TrainResult, resume, train
     from greenroom.core.errors import InputError, RunError
     from greenroom.core.protocols import Actor, Logger, Observer
     from greenroom.core.specs import EnvironmentSpec
+    from greenroom.runs.episode_files import Episode, load_episodes, save_episodes
     from greenroom.runs.loggers import CSVLogger, InMemoryLogger, TensorBoardLogger, TerminalLogger
 
 _MODULES = {
     "agents.dqn.config": ("DQNConfig",),
     "agents.dqn.loss": ("Transitions",),
-    "api.actors": ("DQN",),
+    "agents.impala.config": ("IMPALAConfig",),
+    "agents.impala.loss": ("Unrolls",),
+    "agents.r2d2.config": ("R2D2Config",),
+    "agents.r2d2.loss": ("Sequences",),
+    "api.actors": ("DQN", "IMPALA", "R2D2"),
     "api.counter": ("Counter",),
     "api.environments": ("make_env", "make_environment_spec"),
     "api.evaluation": ("EvalResult", "evaluate"),
     "api.loop": ("EnvironmentLoop",),
     "api.policy": ("TrainedPolicy", "load_policy"),
+    "api.recording": ("record", "record_episodes"),
     "api.savers": ("Checkpointer", "Snapshotter"),
     "api.training": ("TrainResult", "resume", "train"),
     "core.errors": ("InputError", "RunError"),
     "core.protocols": ("Actor", "Logger", "Observer"),
     "core.specs": ("EnvironmentSpec",),
+    "runs.episode_files": ("Episode", "load_episodes", "save_episodes"),
     "runs.loggers": ("CSVLogger", "InMemoryLogger", "TensorBoardLogger", "TerminalLogger"),
 }
 
 __all__ = [
     "DQN",
+    "IMPALA",
+    "R2D2",
     "Actor",
     "CSVLogger",
     "Checkpointer",
@@ -48,23 +62,32 @@ __all__ = [
     "DQNConfig",
     "EnvironmentLoop",
     "EnvironmentSpec",
+    "Episode",
     "EvalResult",
+    "IMPALAConfig",
     "InMemoryLogger",
     "InputError",
     "Logger",
     "Observer",
+    "R2D2Config",
     "RunError",
+    "Sequences",
     "Snapshotter",
     "TensorBoardLogger",
     "TerminalLogger",
     "TrainResult",
     "TrainedPolicy",
     "Transitions",
+    "Unrolls",
     "evaluate",
+    "load_episodes",
     "load_policy",
     "make_env",
     "make_environment_spec",
+    "record",
+    "record_episodes",
     "resume",
+    "save_episodes",
     "train",
 ]
 

@@ -1,17 +1,21 @@
 """What a runner needs to know about an agent."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
 
 import torch
 from torch import nn
 
+from greenroom.core.errors import InputError
 from greenroom.core.protocols import Learner, Policy
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, has_large_images
+from greenroom.networks.inputs import Inputs
 from greenroom.replay import Replay
 
+Network = TypeVar("Network", bound=nn.Module)
 Mode = Literal["train", "evaluate", "deploy"]
 """How a policy explores: in full, as much as its evaluation protocol says, or not at all."""
 
@@ -22,6 +26,7 @@ class Budget:
 
     steps: int | None
     num_envs: int
+    demonstrations: bool = False
 
     def horizon(self, spec: EnvironmentSpec) -> int:
         """The steps to plan for, even in a run with no limit."""
@@ -35,6 +40,22 @@ class Compute:
     channels_last: bool = False
     fused_optimizer: bool = True
 
+    def place(self, network: nn.Module, inputs: Inputs) -> None:
+        network.to(self.device).eval()
+        if self.channels_last:
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            inputs.use_channels_last()
+
+    def frozen_copy(self, network: Network) -> Network:
+        """Moving it makes cuDNN's recurrent layers pack their weights again, which copying undoes."""
+        return copy.deepcopy(network).requires_grad_(False).to(self.device)
+
+
+def has_custom_network(parts: Mapping[str, Any]) -> bool:
+    if "network" in parts and "torso" in parts:
+        raise InputError("Give network or torso, not both: a network includes its torso.")
+    return "network" in parts or "torso" in parts
+
 
 class Agent(Protocol):
     """Builds each part on request, so that a runner can build it wherever that part is to live."""
@@ -43,6 +64,7 @@ class Agent(Protocol):
     config_type: ClassVar[type[Settings]]
     presets: ClassVar[Mapping[str, Mapping[str, Any]]]
     code_settings: ClassVar[Mapping[str, str]]  # the parts that a user may replace, and a line on each
+    default_num_envs: ClassVar[int]
     spec: EnvironmentSpec
     config: Any  # with every value filled in
 

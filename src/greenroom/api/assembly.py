@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 import logging
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Budget
-from greenroom.api.plan import Plan
+from greenroom.api.lineup import Lineup, Seating
+from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
 from greenroom.core import code, seeding
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import Logger, require_methods
 from greenroom.core.spec_json import spec_from_json
-from greenroom.core.specs import has_large_images, require_compatible
+from greenroom.core.specs import require_compatible
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
@@ -24,13 +24,12 @@ from greenroom.runs.snapshots import Snapshot, SnapshotKeeper
 from greenroom.runtime import device, evaluate
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.config import DeviceConfig, RunConfig
+from greenroom.runtime.demonstrations import load_demonstrations, require_support
 from greenroom.runtime.evaluator import Evaluator
 from greenroom.runtime.learn import Learning
 from greenroom.runtime.program import Program
 
 log = logging.getLogger("greenroom")
-
-MAIN = "main"  # the name of a single agent's replay and learner
 
 
 class Assembly:
@@ -44,68 +43,89 @@ class Assembly:
             raise InputError("This version trains in one process: use actors=0, with num_envs and env_workers.")
         seed = partial(seeding.derive, config.seed)
         stack.enter_context(seeding.isolated(seed("globals")))
-        self.source = EnvSource.create(plan.code["env"], EnvConfig.pick(values), AtariConfig.pick(values))
+        self.source = EnvSource.create(
+            plan.code["env"], EnvConfig.pick(values), AtariConfig.pick(values), plan.agent.default_num_envs
+        )
         env = stack.enter_context(contextlib.closing(self.source.batched(seed=seed("env"), role="actor")))
         self.eval_source = self.source.for_evaluation(plan.code.get("eval_env"))
+        spec, self._num_envs = env.spec, env.num_streams // env.spec.players
 
-        budget = Budget(steps=config.steps, num_envs=env.num_streams)
-        self.agent = plan.agent(env.spec, plan.agent.config_type.pick(values), budget, parts)
-        self.config = config.for_budget(
-            budget.horizon(env.spec),
-            costly_steps=has_large_images(env.spec.observations),
-            episode_limit=self.eval_source.episode_limit,
-        )
-        if self.config.stop_at is not None and not self.config.eval_episodes:
-            raise InputError("stop_at needs evaluations, but eval_episodes is 0.")
-        self._custom = [name for name in ("network", "torso") if name in parts]
-        self.tuning = device.tune(DeviceConfig.pick(values), env.spec, custom_network=bool(self._custom))
+        budget = Budget(steps=config.steps, num_envs=self._num_envs, demonstrations=DEMONSTRATIONS in plan.code)
+        if config.self_play and spec.players == 1:
+            raise InputError(f"self_play is for games of several players, and {self.source.name} has one.")
+        seating: Seating = "single" if spec.players == 1 else "shared" if config.self_play else "per seat"
+        self.lineup = lineup = Lineup(plan.agent, spec, plan.agent.config_type.pick(values), budget, parts, seating)
+        self.config = config.for_budget(budget.horizon(spec), spec, episode_limit=self.eval_source.episode_limit)
+        self._check_evaluation()
+        self.tuning = device.tune(DeviceConfig.pick(values), spec, custom_network=bool(lineup.custom))
         stack.enter_context(device.threads(self.tuning.threads))
         compute = device.compute_for(self.tuning)
 
-        replay = self.agent.make_replay(seed("replay"))
-        replay.require_streams(env.num_streams)
-        self.network = self.agent.make_network(compute)
-        learner = self.agent.make_learner(self.network, compute, seed("learner"))
-        self._learning = Learning(MAIN, learner, replay, compute.device, self.tuning.prefetch)
-        stack.callback(self._learning.feed.close)
-        policy, observers = self.agent.make_policy(self.network, "train"), plan.code.get("observers", ())
-        collector = Collector(env, policy, replay.add, seed=seed("collector"), observers=observers)
-        self.program = Program(collector, {MAIN: replay}, {MAIN: self._learning})
-        self._lag_steps = replay.window_steps * env.num_streams
+        replays = {name: lineup.agents[i].make_replay(seed("replay") + i) for i, name in enumerate(lineup.names)}
+        self._streams_per_replay = env.num_streams // len(replays)
+        for replay in replays.values():
+            replay.require_streams(self._streams_per_replay)
+        self._mixed = require_support(replay, spec, plan.agent.name) if budget.demonstrations else None
+        lineup.make_networks(compute)
+        learnings = {}
+        for i, name in enumerate(lineup.names):
+            learner = lineup.agents[i].make_learner(lineup.networks[i], compute, seed("learner") + i)
+            learnings[name] = Learning(name, learner, replays[name], compute.device, self.tuning.prefetch)
+            stack.callback(learnings[name].feed.close)
+        sink, observers = lineup.sink([replay.add for replay in replays.values()]), plan.code.get("observers", ())
+        collector = Collector(env, lineup.policy("train"), sink, seed=seed("collector"), observers=observers)
+        self.program = Program(collector, replays, learnings)
+
+    def _check_evaluation(self) -> None:
+        config, columns = self.config, evaluate.built_in_columns(self.lineup.spec.players)
+        if config.stop_at is not None and not config.eval_episodes:
+            raise InputError("stop_at needs evaluations, but eval_episodes is 0.")
+        if config.best_metric not in columns and not (
+            self.plan.code.get("observers") or self.plan.code.get("evaluators")
+        ):
+            raise unknown("best_metric", config.best_metric, columns, "logs/evaluator.csv")
 
     def settings(self) -> dict[str, Any]:
         """Every value in force."""
-        configs = (self.config, self.source.config, self.source.atari, self.agent.config, self.tuning)
+        env_config = self.source.config.fill(num_envs=self._num_envs)
+        configs = (self.config, env_config, self.source.atari, self.lineup.agents[0].config, self.tuning)
         values = {name: value for config in configs for name, value in config.given().items()}
         return {"agent": self.plan.agent_name} | self.plan.code_names() | values
 
     def start_afresh(self) -> None:
-        needed = math.ceil(self._learning.steps_before_first_update()) + self._lag_steps
-        if self.config.steps is not None and self.config.steps < needed:
+        spec, collector = self.lineup.spec, self.program.collector
+        learning, *others = self.program.learnings.values()
+        needed = learning.steps_before_first_update(self._streams_per_replay) * (1 + len(others))
+        if self.config.steps is not None and self.config.steps < needed and not learning.pretraining:
+            warm_up = learning.replay.limiter.min_size
+            cause = (
+                f"min_replay_size={warm_up:,}, and then enough for a round of batches" if warm_up else "a whole batch"
+            )
             raise InputError(
                 f"Learning would never start: steps={self.config.steps:,}, but the first update may need {needed:,} "
-                f"(min_replay_size={self._learning.replay.limiter.min_size:,}, and then enough to earn a round of "
-                "batches). Raise steps or lower min_replay_size."
+                f"({cause}). Raise steps, or lower {'min_replay_size, ' * bool(warm_up)}batch_size or num_envs."
             )
         if self.config.init_from is not None:
             snapshot = snapshots.read(snapshots.find(Path(self.config.init_from), "best"))
-            require_compatible(self.agent.spec, spec_from_json(snapshot.description["spec"]), self.source.name)
-            load_weights(self.network, snapshot.weights)
-        self.program.collector.start()
+            require_compatible(spec, spec_from_json(snapshot.description["spec"]), self.source.name)
+            load_weights(self.lineup.network, snapshot.weights)
+        collector.start()
         # An environment's state may hold something that cannot be saved: better to learn that now.
-        trees.split(self.program.collector.state_dict(), lambda _: "")
+        trees.split(collector.state_dict(), lambda _: "")
+        if self._mixed is not None:
+            load_demonstrations(self._mixed, require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS]), spec)
+            self._mixed.require_legal_moves(collector.restricts_moves)
 
     def snapshot(self) -> Snapshot:
         collector = self.program.collector
         description = describe_policy(
-            self.agent,
+            self.lineup,
             agent_name=self.plan.agent_name,
-            custom=self._custom,
             source=self.eval_source,
             needs_legal=collector.restricts_moves,
             env_steps=collector.env_steps,
         )
-        return Snapshot(self._learning.learner.weights(), description)
+        return Snapshot(self.lineup.network.state_dict(), description)
 
     def make_evaluator(self, snapshots_directory: Path) -> Evaluator:
         config, source, env = self.config, self.eval_source, None
@@ -114,7 +134,7 @@ class Assembly:
             if config.eval_episodes:
                 env = source.batched(seed=seed, role=evaluate.ROLE, limit=config.eval_episodes)
                 self._stack.callback(env.close)
-                require_compatible(env.spec, self.agent.spec, source.name)
+                require_compatible(env.spec, self.lineup.spec, source.name)
             if config.video or config.video_every:
                 try:
                     evaluate.open_for_rendering(source, seed).close()
@@ -123,13 +143,15 @@ class Assembly:
                     self.config = config = dataclasses.replace(config, video=False, video_every=None)
 
         def run_custom(function: Any) -> Any:
-            return function(TrainedPolicy(self.agent, self.network, self.snapshot().description, seed, source))
+            seats, description = range(self.lineup.spec.players), self.snapshot().description
+            policies = [TrainedPolicy(self.lineup, description, seed, seat, source) for seat in seats]
+            return function(policies if len(policies) > 1 else policies[0])
 
         return Evaluator(
             config=config,
             source=source,
             env=env,
-            policy=self.agent.make_policy(self.network, "evaluate"),
+            policy=self.lineup.policy("evaluate"),
             observers=self.plan.code.get("observers", ()),
             custom=[partial(run_custom, code.resolve(each)) for each in self.plan.code.get("evaluators", ())],
             snapshot=self.snapshot,

@@ -1,15 +1,16 @@
-"""`evaluate`."""
+"""`evaluate`, and the playing of snapshots that it shares with `record`."""
 
 import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from greenroom.api.policy import rebuild, saved_source
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError
+from greenroom.core.protocols import BatchedEnvironment, Record
 from greenroom.core.settings import Count, Natural, check
 from greenroom.core.specs import require_compatible
 from greenroom.runs import config_file, snapshots
@@ -22,12 +23,73 @@ from greenroom.runtime.config import EVAL_MAX_STEPS
 
 @dataclass(frozen=True, kw_only=True)
 class EvalResult:
+    """In a game, an episode is one game in each seat against random players, and its return is their mean."""
+
     episodes: int
     return_mean: float
     return_std: float
     returns: list[float]
+    seats: list[dict[str, float]]  # return_mean, win_rate and loss_rate of each; empty unless this is a game
     metrics: dict[str, float]  # the columns that evaluator.csv would get, observers' included
     env_steps: int  # how long the policy had been trained
+
+
+class Playback(contextlib.ExitStack):
+    """A snapshot with its environment, ready to play. Leaving the block closes what was opened."""
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        episodes: int,
+        env: Any,
+        which: str,
+        seed: int,
+        max_steps: int | None,
+        network: Any,
+        agent: Any,
+    ) -> None:
+        super().__init__()
+        episodes, self._seed = check("episodes", episodes, Count), check("seed", seed, Natural)
+        max_steps = check("max_steps", max_steps, Count | None)
+        snapshot, folder = snapshots.read(snapshots.find(Path(dir), which)), RunFolder(Path(dir))
+        self._description = description = snapshot.description
+        self.saved = config_file.read(folder.config) if folder.holds_run() else {}
+        if network is None and description["custom"]:
+            network = _named(self.saved.get(description["custom"][0]))
+        self.lineup = rebuild(snapshot, network, agent or _named(description["agent"]))
+        self.policy = self.lineup.policy("evaluate")
+        self.source = saved_source(description, env)
+        if max_steps is None and env is None:
+            max_steps = self.saved.get("eval_max_steps")
+        self.options: dict[str, Any] = {
+            "episodes": episodes,
+            "seed": seeding.derive(self._seed, "evaluate"),
+            "max_steps": max_steps or self.source.episode_limit or EVAL_MAX_STEPS,
+        }
+
+    def __enter__(self) -> Self:
+        self.enter_context(seeding.isolated(seeding.derive(self._seed, "globals")))
+        self.enter_context(device.threads(1))
+        return self
+
+    def environments(self, limit: int) -> BatchedEnvironment:
+        envs = self.source.batched(seed=self.options["seed"], role=evaluation.ROLE, limit=limit)
+        self.callback(envs.close)
+        require_compatible(envs.spec, self.lineup.spec, self.source.name)
+        return envs
+
+    def result(self, records: list[Record]) -> EvalResult:
+        metrics, players = evaluation.summarise(records), self.lineup.spec.players
+        seats = range(players if players > 1 else 0)
+        return EvalResult(
+            episodes=len(records),
+            return_mean=metrics["return_mean"],
+            return_std=metrics["return_std"],
+            returns=[record["episode_return"] for record in records],
+            seats=[{name: metrics[f"seat_{seat}_{name}"] for name in evaluation.SEAT_COLUMNS} for seat in seats],
+            metrics=metrics,
+            env_steps=self._description["env_steps"],
+        )
 
 
 def evaluate(
@@ -48,55 +110,23 @@ def evaluate(
 
     This imports the code that the run names. What was passed from Python must be passed again.
     """
-    episodes, seed = check("episodes", episodes, Count), check("seed", seed, Natural)
-    max_steps = check("max_steps", max_steps, Count | None)
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"Videos are MP4 files, so {video} must end in .mp4.")
-    snapshot = snapshots.read(snapshots.find(Path(dir), which))
-    description, folder = snapshot.description, RunFolder(Path(dir))
-    saved = config_file.read(folder.config) if folder.holds_run() else {}
-    if network is None and description["custom"]:
-        network = _named(saved.get(description["custom"][0]))
-    if observers is None:
-        observers = list(filter(_named, saved.get("observers", ())))
-    built, module = rebuild(snapshot, network, agent or _named(description["agent"]))
-    policy = built.make_policy(module, "evaluate")
-    source = saved_source(description, env)
-    if max_steps is None and env is None:
-        max_steps = saved.get("eval_max_steps")
-
-    with (
-        seeding.isolated(seeding.derive(seed, "globals")),
-        device.threads(1),
-        contextlib.ExitStack() as stack,
-    ):
-        seed = seeding.derive(seed, "evaluate")
-        envs = stack.enter_context(contextlib.closing(source.batched(seed=seed, role=evaluation.ROLE, limit=episodes)))
-        require_compatible(envs.spec, built.spec, source.name)
-        options: dict[str, Any] = {
-            "seed": seed,
-            "max_steps": max_steps or source.episode_limit or EVAL_MAX_STEPS,
-        }
+    with Playback(dir, episodes, env, which, seed, max_steps, network, agent) as playback:
+        source, policy, options = playback.source, playback.policy, playback.options
+        envs = playback.environments(limit=options["episodes"])
+        if observers is None:
+            observers = list(filter(_named, playback.saved.get("observers", ())))
         if video is not None:
             try:
-                evaluation.film(source, policy, Path(video), **options)
+                evaluation.film(source, policy, Path(video), seed=options["seed"], max_steps=options["max_steps"])
             except OSError as error:
                 raise InputError(f"Cannot write {video}: {error.strerror}.") from None
-        options |= {"episodes": episodes, "observers": observers}
-        if render:
-            shown = stack.enter_context(evaluation.open_for_rendering(source, seed))
-            records = evaluation.watch(shown, policy, stack.enter_context(window(source.frame_rate(shown))), **options)
-        else:
-            records = evaluation.play(envs, policy, **options)
-    metrics = evaluation.summarise(records)
-    return EvalResult(
-        episodes=episodes,
-        return_mean=metrics["return_mean"],
-        return_std=metrics["return_std"],
-        returns=[record["episode_return"] for record in records],
-        metrics=metrics,
-        env_steps=description["env_steps"],
-    )
+        if not render:
+            return playback.result(evaluation.judge(envs, policy, observers=observers, **options))
+        shown = playback.enter_context(evaluation.open_for_rendering(source, options["seed"]))
+        screen = playback.enter_context(window(source.frame_rate(shown)))
+        return playback.result(evaluation.watch(shown, policy, screen, observers=observers, **options))
 
 
 def _named(name: str | None) -> str | None:

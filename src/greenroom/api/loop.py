@@ -1,67 +1,92 @@
-"""The Acme-style loop between one environment and one actor."""
+"""The Acme-style loop between one environment and its actor, or a game and its players."""
 
 import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import dm_env
 import gymnasium as gym
 import numpy as np
 
 from greenroom.api.counter import Counter
 from greenroom.api.environments import make_env
+from greenroom.api.policy_actor import PolicyActor
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import Actor, Logger, Record, require_methods
+from greenroom.envs.games import Game, is_game
 from greenroom.runs.video import Screen, window
-from greenroom.runtime.episodes import add_columns, make_observer
+from greenroom.runtime.episodes import add_observed, game_record, make_observer
 
 
 class EnvironmentLoop:
-    """`environment` is a dm_env or a Gymnasium one. With `should_update`, the actor learns after each step."""
+    """`environment` is a dm_env or a Gymnasium one. With `should_update`, an actor learns after each of its steps.
+
+    For a game from `make_env`, `actor` is a list with one actor per player.
+    """
 
     def __init__(
         self,
         environment: Any,
-        actor: Actor,
+        actor: Actor | Sequence[Actor],
         *,
         counter: Counter | None = None,
         logger: Logger | None = None,
         should_update: bool = True,
         observers: Sequence[Any] = (),
     ) -> None:
-        require_methods(actor, Actor)
-        self._env = make_env(environment) if isinstance(environment, gym.Env) else environment
-        self._actor, self._logger, self._should_update = actor, logger, should_update
+        self._env = make_env(environment) if isinstance(environment, gym.Env) or is_game(environment) else environment
+        actors = list(actor) if isinstance(actor, Sequence) else [actor]
+        self._players = self._env.spec.players if isinstance(self._env, Game) else 1
+        if len(actors) != self._players:
+            raise InputError(f"This environment needs an actor for each of {self._players} players, not {len(actors)}.")
+        self._actors: list[Any] = []
+        for seat, each in enumerate(actors):
+            require_methods(each, Actor)
+            repeated = isinstance(each, PolicyActor) and any(each is earlier for earlier in actors[:seat])
+            self._actors.append(each.in_seat(seat) if repeated else each)  # type: ignore[attr-defined]
+        self._logger, self._should_update = logger, should_update
         self._counter = counter or Counter()
-        self._observers = [make_observer(given) for given in observers]
+        seats = range(self._players)
+        self._observers = [[make_observer(given, original=seat == 0) for given in observers] for seat in seats]
 
     def run_episode(self) -> Record:
         """Plays one episode and returns its record, which it does not log."""
         return self._episode(lambda: None)
 
+    def _deliver(self, seat: int, timestep: dm_env.TimeStep, actions: dict[int, Any]) -> None:
+        actor, observers = self._actors[seat], self._observers[seat]
+        if seat not in actions:
+            actor.observe_first(timestep)
+            for observer in observers:
+                observer.observe_first(self._env, timestep)
+            return
+        actor.observe(actions[seat], timestep)
+        for observer in observers:
+            observer.observe(self._env, timestep, actions[seat])
+        if self._should_update:
+            actor.update()
+
     def _episode(self, draw: Callable[[], None]) -> Record:
-        env, actor, started = self._env, self._actor, time.perf_counter()
-        length, total = 0, 0.0
-        timestep = env.reset()
-        actor.observe_first(timestep)
-        for observer in self._observers:
-            observer.observe_first(env, timestep)
-        draw()
-        while not timestep.last():
-            action = actor.select_action(timestep.observation)
-            timestep = env.step(action)
-            actor.observe(action, timestep)
-            for observer in self._observers:
-                observer.observe(env, timestep, action)
-            if self._should_update:
-                actor.update()
+        env, started, is_table = self._env, time.perf_counter(), self._players > 1
+        record: Record = {"episode_length": 0, "episode_return": 0.0}
+        timestep, actions = env.reset(), dict[int, Any]()
+        while True:
+            for seat, view in env.turns if is_table else [(0, timestep)]:
+                self._deliver(seat, view, actions)
             draw()
-            length, total = length + 1, total + float(timestep.reward)
-        rate = length / (time.perf_counter() - started)
-        record: Record = {"episode_length": length, "episode_return": total, "steps_per_second": rate}
-        record |= self._counter.increment(episodes=1, steps=length)
-        for observer in self._observers:
-            add_columns(record, observer.get_metrics(), observer)
+            if timestep.last():
+                break
+            actions[seat] = self._actors[seat].select_action(timestep.observation)
+            timestep = env.step(actions[seat])
+            record["episode_length"] += 1
+            record["episode_return"] += float(timestep.reward or 0)
+        if is_table:
+            record |= game_record(timestep.info)
+        record["steps_per_second"] = record["episode_length"] / (time.perf_counter() - started)
+        record |= self._counter.increment(episodes=1, steps=record["episode_length"])
+        for seat in sorted(actions):
+            add_observed(record, self._observers[seat], seat if is_table else None)
         return record
 
     def run(

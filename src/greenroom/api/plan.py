@@ -15,13 +15,14 @@ from greenroom.core import code
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.settings import AUTO, Settings
 from greenroom.envs.config import AtariConfig, EnvConfig
-from greenroom.runs import config_file
+from greenroom.runs import config_file, episode_files
 from greenroom.runtime.config import DeviceConfig, RunConfig
 
 log = logging.getLogger("greenroom")
 
 ENVIRONMENTS = ("env", "eval_env")
 PLUG_INS = ("observers", "loggers", "evaluators")  # each a list
+DEMONSTRATIONS = "demonstrations"
 
 
 def setting_classes(agent: type[Agent]) -> list[type[Settings]]:
@@ -62,13 +63,15 @@ class Plan:
         name = saved_name(agent)
         if (named := given.pop("agent", name)) not in (name, code.UNNAMED):
             raise InputError(f"These settings are for the agent {named}, not {name}.")
-        code_names = (*ENVIRONMENTS, *PLUG_INS, *agent_type.code_settings)
+        code_names = (*ENVIRONMENTS, *PLUG_INS, DEMONSTRATIONS, *agent_type.code_settings)
         known = [*code_names, *(each for part in setting_classes(agent_type) for each in part.names())]
         for key in given.keys() - known:
             raise unknown("setting", key, known)
         user_code = {key: given[key] for key in code_names if not _is_absent(given.get(key))}
         for key in user_code.keys() & PLUG_INS:
             user_code[key] = list(each) if isinstance(each := user_code[key], list | tuple) else [each]
+        if isinstance(path := user_code.get(DEMONSTRATIONS), str | os.PathLike) and not _is_unnamed(path):
+            user_code[DEMONSTRATIONS] = str(episode_files.locate(path))
         if "env" not in user_code:
             raise InputError("No environment was given. Name one, as in --env CartPole-v1.")
         if isinstance(given.get("init_from"), str | os.PathLike) and given["init_from"] not in (
@@ -110,6 +113,10 @@ class Plan:
         names = (before["env"], after["env"])
         if not all(name == code.UNNAMED or code.is_code(name) for name in names):  # code may have moved
             fixed.insert(0, "env")
+        shown = (before.get(DEMONSTRATIONS), after.get(DEMONSTRATIONS))
+        if shown[0] != shown[1] and (None in shown or code.UNNAMED not in shown):
+            before, after = ({**each, DEMONSTRATIONS: each.get(DEMONSTRATIONS)} for each in (before, after))
+            fixed.insert(0, DEMONSTRATIONS)
         for name in fixed:
             if name in before and name in after and before[name] != after[name]:
                 raise InputError(
@@ -139,12 +146,18 @@ def _without_unnamed(user_code: dict[str, Any]) -> dict[str, Any]:
             user_code[key] = [each for each in value if not _is_unnamed(each)]
             if len(user_code[key]) < len(value):
                 log.warning("Going on without the %s that were Python objects. To keep them, pass them again.", key)
-        elif _is_unnamed(value):
-            raise InputError(
-                f"This run's {key} was a Python object, which is not saved. Give it again, as {key}= in Python or "
-                f"--{key.replace('_', '-')} module:callable."
-            )
+        elif key != DEMONSTRATIONS:  # checkpoints hold those
+            require_named(key, value)
     return user_code
+
+
+def require_named(key: str, value: Any) -> Any:
+    if _is_unnamed(value):
+        raise InputError(
+            f"This run's {key} was a Python object, which is not saved. Give it again, as {key}= in Python or with "
+            f"--{key.replace('_', '-')}."
+        )
+    return value
 
 
 def _is_unnamed(value: Any) -> bool:

@@ -2,19 +2,19 @@
 
 import json
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from greenroom.agents.definition import Agent, Budget, Compute
+from greenroom.agents.definition import Budget, Compute
 from greenroom.api.acting import Stream
+from greenroom.api.lineup import Lineup
 from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError
-from greenroom.core.rows import Rows, time_step
+from greenroom.core.rows import time_step
 from greenroom.core.spec_json import spec_from_json, spec_to_json
 from greenroom.core.specs import EnvironmentSpec, count_actions, is_discrete
 from greenroom.envs.checks import Checker
@@ -29,10 +29,9 @@ _PREPROCESSING = ("env_kwargs", "max_episode_steps", "action_mask")
 
 
 def describe_policy(
-    agent: Agent,
+    lineup: Lineup,
     *,
     agent_name: str,
-    custom: Sequence[str],
     source: EnvSource | None,
     needs_legal: bool,
     env_steps: int,
@@ -44,9 +43,10 @@ def describe_policy(
         environment = {"env": code.name_of(source.env)} | preprocessing
     description = {
         "agent": agent_name,
-        "settings": agent.config.given(),
-        "custom": list(custom),
-        "spec": spec_to_json(agent.spec),
+        "settings": lineup.agents[0].config.given(),
+        "custom": lineup.custom,
+        "seating": lineup.seating,
+        "spec": spec_to_json(lineup.spec),
         "environment": environment,
         "needs_legal": needs_legal,
         "env_steps": env_steps,
@@ -63,8 +63,8 @@ def saved_source(description: dict[str, Any], env: Any = None) -> EnvSource:
     return source.for_evaluation(saved["env"] if env is None else env)
 
 
-def rebuild(snapshot: Snapshot, module: Any, agent: Any) -> tuple[Agent, torch.nn.Module]:
-    """The agent and its network on the CPU. `module` stands for whichever part of that was the user's."""
+def rebuild(snapshot: Snapshot, module: Any, agent: Any) -> Lineup:
+    """The agents and their networks on the CPU. `module` stands for whichever part of those was the user's."""
     description = snapshot.description
     if agent is None and description["agent"] not in BUILT_IN:
         raise InputError(f"This policy is of your own agent ({description['agent']}). Pass its class as agent=.")
@@ -76,16 +76,18 @@ def rebuild(snapshot: Snapshot, module: Any, agent: Any) -> tuple[Agent, torch.n
     if module is not None and not description["custom"]:
         raise InputError("This policy has a built-in network. Leave network out.")
     agent_type = find_agent(description["agent"] if agent is None else agent)
-    built = agent_type(
+    lineup = Lineup(
+        agent_type,
         spec_from_json(description["spec"]),
         agent_type.config_type.pick(description["settings"]),
         Budget(steps=None, num_envs=1),
         dict.fromkeys(description["custom"], code.resolve(module)),
+        description["seating"],
     )
     with seeding.isolated(0):
-        network = built.make_network(Compute(device=torch.device("cpu")))
-    load_weights(network, snapshot.weights)
-    return built, network
+        lineup.make_networks(Compute(device=torch.device("cpu")))
+    load_weights(lineup.network, snapshot.weights)
+    return lineup
 
 
 class TrainedPolicy:
@@ -93,17 +95,21 @@ class TrainedPolicy:
 
     def __init__(
         self,
-        agent: Agent,
-        network: torch.nn.Module,
+        lineup: Lineup,
         description: dict[str, Any],
         seed: int | None,
+        seat: int | None,
         source: EnvSource | None = None,
     ) -> None:
-        self.spec: EnvironmentSpec = agent.spec
+        self.spec: EnvironmentSpec = lineup.spec
+        if (seat is None and lineup.seating != "single") or (seat or 0) not in range(lineup.spec.players):
+            raise InputError(
+                f"Say which seat this policy is to play, as seat= one of {list(range(lineup.spec.players))}."
+            )
         self.env_steps: int = description["env_steps"]
         self._description, self._seed, self._source = description, seed, source
-        self._stream = Stream(agent.make_policy(network, "deploy"), agent.spec, seed)
-        self._checker = Checker("The caller", agent.spec, use_action_mask=False)
+        self._stream = Stream.start(lineup.policy("deploy"), lineup.spec, seed, seat or 0)
+        self._checker = Checker("The caller", lineup.spec, use_action_mask=False)
         self._first = True
 
     def reset(self) -> None:
@@ -111,7 +117,15 @@ class TrainedPolicy:
         self._first = True
 
     def act(self, observation: Any, reward: float | None = None, legal: Any = None) -> Any:
-        """The environment's own action for one observation, as the environment emits it."""
+        """The environment's own action for one observation, as the environment emits it.
+
+        A policy with a memory needs the `reward` that came with every observation but an episode's first.
+        """
+        if self._stream.policy.reads_reward and not self._first and (reward is None or not np.isfinite(reward)):
+            raise InputError(
+                f"This policy has a memory, and reads the last reward (it was given {reward}). Call act(observation, "
+                "reward=reward), and reset() at the start of each episode."
+            )
         if legal is not None:
             legal, count = np.asarray(legal, bool), count_actions(self.spec.actions, "legal")
             if legal.shape != (count,) or not legal.any():
@@ -129,7 +143,7 @@ class TrainedPolicy:
             legal=legal,
         )
         self._first = False
-        action, _ = self._stream.act(Rows.stack([step]))
+        action, _ = self._stream.act(step)
         return int(action) if is_discrete(self.spec.actions) else action
 
     def make_env(self, seed: int | None = None, render: bool = False) -> Environment:
@@ -147,6 +161,7 @@ def load_policy(
     path: str | os.PathLike[str],
     *,
     which: str = "best",
+    seat: int | None = None,
     seed: int | None = None,
     network: Any = None,
     agent: Any = None,
@@ -154,7 +169,7 @@ def load_policy(
     """Loads a run's "best" or "latest" snapshot, or a snapshot file, onto the CPU.
 
     This starts no process and imports no code that the files name, so a policy that was trained with your own
-    network or torso needs it again as `network`.
+    network or torso needs it again as `network`. A game's policy needs its `seat`.
     """
     snapshot = snapshots.read(snapshots.find(Path(path), which))
-    return TrainedPolicy(*rebuild(snapshot, network, agent), snapshot.description, seed)
+    return TrainedPolicy(rebuild(snapshot, network, agent), snapshot.description, seed, seat)

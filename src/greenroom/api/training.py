@@ -61,9 +61,8 @@ def train(
     With `resume`, a run that `dir` already holds is continued. SIGINT and SIGTERM write a checkpoint, and then
     raise KeyboardInterrupt and SystemExit.
     """
-    given = layered(config, settings if env is AUTO else settings | {"env": env})
-    if isinstance(agent, Settings):
-        given = layered(agent, given)
+    given = settings if env is AUTO else settings | {"env": env}
+    given = layered(config, layered(agent, given) if isinstance(agent, Settings) else given)
     in_file = given.pop("dir", None)
     dir = in_file if dir is None else dir
     if resume and dir is None:
@@ -83,7 +82,7 @@ def train(
         try:
             return _run(assembly, evaluator, folder, {"tuned": tuned, "changes": []}, None)
         except Exception:
-            if assembly.program.collector.env_steps == 0:
+            if assembly.program.collector.env_steps == assembly.program.updates == 0:
                 folder.discard()
             raise
 
@@ -127,7 +126,7 @@ def _resume(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> T
         assembly = Assembly(plan, stack)
         evaluator = assembly.make_evaluator(folder.snapshots)
         if state:
-            require_compatible(assembly.agent.spec, spec_from_json(state["spec"]), assembly.source.name)
+            require_compatible(assembly.lineup.spec, spec_from_json(state["spec"]), assembly.source.name)
             assembly.program.load_parts(parts)
             parts.clear()  # or replay's chunks would outlive their eviction
             record["changes"] += _differences(state["settings"], assembly.settings(), env_steps, record["changes"])
@@ -178,7 +177,7 @@ def _run(
             loggers = assembly.make_loggers(folder.path)
             folder.write_settings(settings, record | {"machine": device.fingerprint()})
             logs = stack.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
-            log.info("Training %s on %s, in %s", assembly.agent.name, assembly.source.name, folder.path)
+            log.info("Training %s on %s, in %s", assembly.plan.agent.name, assembly.source.name, folder.path)
             display = ProgressDisplay(config.steps) if config.progress else None
             if display:
                 stack.callback(display.close)
@@ -190,11 +189,11 @@ def _run(
                 evaluator=evaluator,
                 reporter=Reporter(program, folder, logs, evaluator.keeper, display, seconds),
                 stop=stop,
-                identity={"settings": settings, "spec": spec_to_json(assembly.agent.spec)},
+                identity={"settings": settings, "spec": spec_to_json(assembly.lineup.spec)},
                 state=state,
             ).run()
         if config.curves:
-            draw_curves(folder.logs, folder.curves, f"{assembly.agent.name} on {assembly.source.name}")
+            draw_curves(folder.logs, folder.curves, f"{assembly.plan.agent.name} on {assembly.source.name}")
         if stop.signal is not None:
             log.warning("Stopped with a checkpoint. To continue: %s", folder.command("resume"))
             stop.pass_on()
@@ -217,10 +216,10 @@ def _run(
 
 def _film_best(assembly: Assembly, evaluator: Evaluator, folder: RunFolder) -> Path:
     """Borrows the live network, which may be the user's own module, and gives it its weights back."""
-    trained = {name: tensor.clone() for name, tensor in assembly.network.state_dict().items()}
-    load_weights(assembly.network, snapshots.read(snapshots.find(folder.path, "best")).weights)
+    trained = {name: tensor.clone() for name, tensor in assembly.lineup.network.state_dict().items()}
+    load_weights(assembly.lineup.network, snapshots.read(snapshots.find(folder.path, "best")).weights)
     try:
         evaluator.film(path := folder.videos / "best.mp4", evaluator.policy)
     finally:
-        load_weights(assembly.network, trained)
+        load_weights(assembly.lineup.network, trained)
     return path

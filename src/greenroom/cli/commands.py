@@ -1,17 +1,17 @@
 """One function per command. Each reads its flags, calls the Python function, and prints the outcome."""
 
 import contextlib
-import dataclasses
 import json
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Agent
-from greenroom.api import evaluation, training
+from greenroom.api import evaluation, recording, training
 from greenroom.api.plan import setting_classes
-from greenroom.api.registry import find_agent
+from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.cli.flags import Parser, add_settings, flag
 from greenroom.core import code
 from greenroom.core.errors import InputError
@@ -20,13 +20,14 @@ from greenroom.runs.folder import RunFolder
 from greenroom.runs.loggers import show
 
 _IMPORTS = "This imports the code that the run names, so use it on folders that you trust."
-_ENV = "a Gymnasium id, or module:callable or file.py:callable that returns an environment"
+_ENV = "a Gymnasium id, open_spiel/GAME, or module:callable or file.py:callable that returns an environment"
 
 
 def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:
     parser.add_argument("--env", help=_ENV)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one instead")
     parser.add_argument("--config", metavar="FILE.toml", help="settings; flags win over them")
+    parser.add_argument("--demonstrations", metavar="PATH", help="episode files or a Minari data set (dqn, r2d2)")
     titles = ("the run", "the environment", "Atari", "the machine (tuned if left out)", agent.name)
     for title, settings in zip(titles, setting_classes(agent), strict=True):
         add_settings(parser, title, settings)
@@ -57,7 +58,7 @@ def _subject(arguments: list[str], kind: str, example: str) -> str | None:
 def train(arguments: list[str]) -> None:
     parser = Parser("greenroom train", "Train an agent. Settings left out follow from environment and budget.")
     parser.usage = "greenroom train AGENT --env ENV [settings]"
-    parser.add_argument("agent", metavar="AGENT", help="dqn")
+    parser.add_argument("agent", metavar="AGENT", help=f"{', '.join(BUILT_IN)}, or CODE for your own")
     parser.add_argument("--dir", help="the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --dir, if there is one")
     _add_run_flags(parser, find_agent(_subject(arguments, "agent", "greenroom train dqn --env CartPole-v1") or "dqn"))
@@ -95,8 +96,8 @@ def _report(result: training.TrainResult) -> None:
             print(f"  {label + ':':17}{value}")
 
 
-def evaluate(arguments: list[str]) -> None:
-    parser = Parser("greenroom eval", f"Play a trained policy. {_IMPORTS}")
+def _playback_parser(command: str, description: str) -> Parser:
+    parser = Parser(f"greenroom {command}", f"{description} {_IMPORTS}")
     parser.add_argument("dir", metavar="DIR", help="a run folder or a snapshot file")
     parser.add_argument("--episodes", metavar="N", help="default: 10")
     parser.add_argument("--env", help=f"play another one: {_ENV}")
@@ -104,17 +105,34 @@ def evaluate(arguments: list[str]) -> None:
     parser.add_argument("--seed", metavar="S", help="default: 0")
     parser.add_argument("--max-steps", metavar="N", help="cut episodes here (default: the run's eval_max_steps)")
     parser.add_argument("--network", metavar="CODE", help="your network or torso, if the run could not name it")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _play(function: Callable[..., evaluation.EvalResult], values: dict[str, Any]) -> None:
+    as_json = values.pop("json", False)
+    with contextlib.redirect_stdout(sys.stderr):  # whatever the user's code prints stays out of the result
+        result = function(**values)
+    if as_json:
+        print(json.dumps({name: value for name, value in vars(result).items() if value != []}))
+        return
+    print(f"Mean return {show(result.return_mean)} (std {show(result.return_std)}) over {result.episodes} episodes.")
+    for number, seat in enumerate(result.seats):
+        rates = f"wins {seat['win_rate']:.1%}, loses {seat['loss_rate']:.1%}"
+        print(f"  Seat {number} against random play: mean return {show(seat['return_mean'])}, {rates}.")
+    if "out" in values:
+        print(f"To learn from them: --demonstrations {shlex.quote(values['out'])}")
+
+
+def evaluate(arguments: list[str]) -> None:
+    parser = _playback_parser("eval", "Play a trained policy; in a game, each seat against random players.")
     parser.add_argument("--observer", dest="observers", action="append", metavar="CODE", help="may be repeated")
     parser.add_argument("--video", metavar="FILE.mp4", help="film one episode")
     parser.add_argument("--render", action="store_true", help="show the episodes in a window")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    values = parser.read(arguments)
-    as_json = values.pop("json", False)
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the user's code prints stays out of the result
-        result = evaluation.evaluate(**values)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
-    else:
-        print(
-            f"Mean return {show(result.return_mean)} (std {show(result.return_std)}) over {result.episodes} episodes."
-        )
+    _play(evaluation.evaluate, parser.read(arguments))
+
+
+def record(arguments: list[str]) -> None:
+    parser = _playback_parser("record", "Write a trained policy's episodes, for use as demonstrations.")
+    parser.add_argument("--out", metavar="FOLDER", required=True, help="episodes are added to any that are there")
+    _play(recording.record, parser.read(arguments))

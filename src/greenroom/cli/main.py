@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import greenroom
 from greenroom.core.errors import InputError, RunError, unknown
 
-_COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate"}
+_COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate", "record": "record"}
 _HELP = """\
 usage: greenroom COMMAND ...
 
@@ -18,6 +18,9 @@ commands:
   train AGENT --env ENV   train an agent, as in: greenroom train dqn --env CartPole-v1 --steps 50000
   resume DIR              continue a run from its last checkpoint
   eval DIR                play a trained policy
+  record DIR --out FOLDER write its episodes, for use as demonstrations
+
+agents: dqn, r2d2, impala
 
 `greenroom COMMAND --help` lists a command's settings, and `greenroom --version` prints the version.
 Exit status: 0 done, 1 failure, 2 bad input, 130 or 143 stopped by SIGINT or SIGTERM."""

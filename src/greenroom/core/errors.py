@@ -1,7 +1,9 @@
 """The errors whose message alone tells the user what to do."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -12,11 +14,20 @@ class RunError(RuntimeError):
     """A run failed for a known reason, such as a full disk. The command exits with status 1."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+def unknown(kind: str, name: str, known: Iterable[str], listing: str = "greenroom train AGENT --help") -> InputError:
     """The error for a name that is not among `known`, with the closest match or the choices."""
     choices = sorted(known)
     if len(choices) <= 16:
         return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
     close = difflib.get_close_matches(name, choices, n=1)
-    hint = f"Did you mean {close[0]!r}?" if close else "`greenroom train AGENT --help` lists them all."
+    hint = f"Did you mean {close[0]!r}?" if close else f"`{listing}` lists them all."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{needed_by} needs Greenroom's `{extra}` extra ({error}). In the checkout, run: pip install '.[{extra}]'"
+        ) from None

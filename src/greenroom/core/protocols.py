@@ -1,6 +1,6 @@
 """The parts that a runner schedules. A class fits by having the methods."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     import torch
 
 Record = dict[str, Any]
+Sink = Callable[[Rows, np.ndarray, Extras], None]  # takes rows, and the actions and extras that a policy gave them
+
+PREVIOUS_ACTION = "previous_action"
 
 
 class BatchedEnvironment(Protocol):
@@ -40,7 +43,11 @@ class BatchedEnvironment(Protocol):
 
 @dataclass
 class PolicyState:
-    """All that changes while a policy acts. Whoever runs the policy owns this, and saves it."""
+    """All that changes while a policy acts. Whoever runs the policy owns this, and saves it.
+
+    A policy that reads its last action keeps it in `memory[PREVIOUS_ACTION]`, so that a driver which executes
+    another one can correct it.
+    """
 
     rng: np.random.Generator
     memory: dict[str, Any] = field(default_factory=dict)  # arrays or tensors indexed by stream
@@ -48,13 +55,15 @@ class PolicyState:
 
 
 class Policy(Protocol):
+    reads_reward: bool
+
     def initial_memory(self, num_streams: int) -> dict[str, Any]: ...
 
     def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
         """One action per row, and extras to store with it. Actions for last rows are discarded."""
 
-    def metrics(self, state: PolicyState) -> Record:
-        """Values to log with each episode, such as the current epsilon."""
+    def metrics(self, state: PolicyState, stream: int | None) -> Record:
+        """Values to log, such as the current epsilon: one stream's, or else their mean."""
 
 
 class Update(NamedTuple):
@@ -65,6 +74,7 @@ class Update(NamedTuple):
 class Learner(Protocol):
     batch_size: int
     updates_per_round: int
+    pretrain_updates: int  # on demonstrations alone, before the first step
 
     def update(self, batches: Batch) -> Update:
         """Makes one update from each consecutive `batch_size` items."""

@@ -78,6 +78,10 @@ class Rows:
         columns = nest.apply(lambda *leaves: np.concatenate(leaves), *(part.columns() for part in parts))
         return cls(**columns, info=[info for part in parts for info in part.info])
 
+    def select(self, where: np.ndarray) -> "Rows":
+        """The rows that a mask picks, without their `info`."""
+        return Rows(**nest.apply(lambda column: column[where], self.columns()))
+
     def columns(self) -> dict[str, Any]:
         names = ("stream", "observation", "reward", "discount", "first", "last", "legal")
         return {name: getattr(self, name) for name in names}
@@ -99,10 +103,11 @@ class Batch:
     """B windows of T consecutive rows, each from one episode: arrays in replay, tensors in a learner.
 
     A window that meets the end of its episode repeats the final row with `valid` false, so the row at T - 1
-    is always the one to bootstrap from.
+    is always the one to bootstrap from. Likewise, a burn-in that would start before its episode is padded on the
+    left with copies of the first row.
     """
 
-    observation: Nest  # [B, T, ...], or [B, 2, ...] for the two ends of each window
+    observation: Nest  # [B, T, ...], or only the rows that the learner reads
     action: Any  # [B, T, ...]
     reward: Any  # [B, T] float32
     discount: Any  # [B, T] float32
@@ -111,6 +116,16 @@ class Batch:
     legal: Any  # [B, T, A] bool, or None
     extras: dict[str, Any]  # [B, T, ...]
     probability: Any  # [B] float32, the chance of drawing this item; None where all are equally likely
+    previous_action: Any = None  # [B, ...] before a sequence's first valid row; 0 at the start of an episode
+    state: Any = None  # [B, S] the policy's recurrent state there, where it recorded one
+    demonstration: Any = None  # [B] bool, where replay has demonstrations
 
     def columns(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return self.timed_columns() | self.item_columns()
+
+    def timed_columns(self) -> dict[str, Any]:
+        names = ("observation", "action", "reward", "discount", "last", "valid", "legal", "extras")
+        return {name: getattr(self, name) for name in names}
+
+    def item_columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("probability", "previous_action", "state", "demonstration")}

@@ -20,8 +20,8 @@ def spec_from_json(value: dict[str, Any]) -> EnvironmentSpec:
 
 
 def _encode(spec: Nest) -> Any:
-    if spec is None:
-        return None
+    if spec is None or isinstance(spec, int):
+        return spec
     if isinstance(spec, dict):
         return {"kind": "dict", "entries": [[key, _encode(value)] for key, value in spec.items()]}
     if isinstance(spec, tuple):
@@ -45,8 +45,8 @@ def _encode_bound(bound: np.ndarray) -> Any:
 
 
 def _decode(value: Any) -> Nest:
-    if value is None:
-        return None
+    if value is None or isinstance(value, int):
+        return value
     fields = dict(value)
     match kind := fields.pop("kind"):
         case "dict":

@@ -46,12 +46,15 @@ class EnvironmentSpec:
     actions: specs.Array
     rewards: specs.Array
     discounts: specs.Array
+    players: int = 1  # of a turn-based game; the other fields describe each one's view
 
 
-def environment_spec(observations: Nest, actions: specs.Array, rewards: specs.Array | None = None) -> EnvironmentSpec:
+def environment_spec(
+    observations: Nest, actions: specs.Array, rewards: specs.Array | None = None, players: int = 1
+) -> EnvironmentSpec:
     """A spec with the usual discount, and by default an unbounded reward."""
     discounts = specs.BoundedArray((), np.float64, 0, 1, "discount")
-    return EnvironmentSpec(observations, actions, rewards or specs.Array((), np.float64, "reward"), discounts)
+    return EnvironmentSpec(observations, actions, rewards or specs.Array((), np.float64, "reward"), discounts, players)
 
 
 def is_categorical(spec: specs.Array) -> bool:
@@ -127,6 +130,8 @@ def describe(spec: Nest) -> str:
 
 
 def require_compatible(found: EnvironmentSpec, expected: EnvironmentSpec, subject: str) -> None:
+    if found.players != expected.players:
+        raise InputError(f"{subject} has {found.players} players, but the policy is made for {expected.players}.")
     for field in ("observations", "actions"):
         has, needs = describe(getattr(found, field)), describe(getattr(expected, field))
         if has != needs:

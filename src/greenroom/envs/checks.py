@@ -63,8 +63,8 @@ class _Leaf:
 class Checker:
     """Builds one stream's time steps, and names the environment, field and step of the first breach."""
 
-    def __init__(self, name: str, spec: EnvironmentSpec, use_action_mask: bool) -> None:
-        self._name = name
+    def __init__(self, name: str, spec: EnvironmentSpec, use_action_mask: bool, recorded: bool = False) -> None:
+        self._name, self._recorded = name, recorded
         paths, leaves = nest.paths(spec.observations), nest.leaves(spec.observations)
         self._leaves = [_Leaf(name, path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
         self._arrange = nest.builder(spec.observations)
@@ -101,6 +101,8 @@ class Checker:
                 raise _Breach(f"a discount of {discount}, outside 0..1")
             observation, legal = self._read(observation), self._legal(info, last)
         except _Breach as breach:
+            if self._recorded:
+                raise InputError(f"{self._name} has {breach} at step {self.steps}.") from None
             when = f"the reset after step {self.steps}" if first else f"step {self.steps}"
             where = "" if first else f" (step {self.episode_steps} of its episode)"
             raise InputError(f"{self._name} returned {breach} at {when}{where}. Fix the environment.") from None

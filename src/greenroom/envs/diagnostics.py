@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 
 Outcome = tuple[float, bool]  # reward, terminated
 
@@ -110,7 +111,71 @@ class Catch(Diagnostic):
         return self.observe().repeat(16, axis=0).repeat(16, axis=1).repeat(3, axis=2)
 
 
+class Cue(Diagnostic):
+    """Shows 0 or 1, then 2 (a blank), and `delay` steps later 3. Then the cue's action pays 1, and the other -1."""
+
+    observation_space = gym.spaces.Discrete(4)
+
+    def __init__(self, delay: int = 20) -> None:
+        self._delay = delay
+
+    def start(self) -> dict[str, int]:
+        return {"cue": int(self.np_random.integers(2))}
+
+    def advance(self, action: int) -> Outcome:
+        if self.state["t"] < self._delay:
+            return 0.0, False
+        return (1.0 if action == self.state["cue"] else -1.0), True
+
+    def observe(self) -> int:
+        return {0: self.state["cue"], self._delay: 3}.get(self.state["t"], 2)
+
+
+class Chain(Diagnostic):
+    """Pays 1 after `length` right moves in a row. A wrong one ends the episode."""
+
+    def __init__(self, length: int = 20) -> None:
+        self._length = length
+        self.observation_space = gym.spaces.Discrete(length + 1)
+
+    @staticmethod
+    def right_move(position: int) -> int:
+        """The Thue-Morse sequence, which neither a constant nor an alternating policy follows."""
+        return int(position).bit_count() % 2
+
+    def advance(self, action: int) -> Outcome:
+        if action != self.right_move(self.state["t"]):
+            return 0.0, True
+        return (1.0, True) if self.state["t"] + 1 == self._length else (0.0, False)
+
+    def observe(self) -> int:
+        return self.state["t"]
+
+
+class CartPoleNoVelocity(CartPoleEnv):
+    """CartPole that shows only the cart's position and the pole's angle."""
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode=render_mode)
+        high = self.observation_space.high[::2]  # type: ignore[attr-defined]
+        self.observation_space = gym.spaces.Box(-high, high)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = super().reset(seed=seed, options=options)
+        return observation[::2], info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = super().step(action)
+        return observation[::2], *rest
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": self.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = state["state"]
+
+
 def register() -> None:
-    for task in (Value, TimeLimit, Discount, LegalMoves, Catch):
-        limit = 5 if task is TimeLimit else None
+    for task in (Value, TimeLimit, Discount, LegalMoves, Catch, Cue, Chain, CartPoleNoVelocity):
+        limit = {TimeLimit: 5, CartPoleNoVelocity: 500}.get(task)
         gym.register(f"greenroom/{task.__name__}-v0", f"{__name__}:{task.__name__}", max_episode_steps=limit)

@@ -11,7 +11,7 @@ import gymnasium as gym
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import BatchedEnvironment
-from greenroom.envs import atari, diagnostics
+from greenroom.envs import atari, diagnostics, games
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.envs.serial import SerialEnvironments
@@ -20,7 +20,7 @@ from greenroom.envs.workers import WorkerEnvironments
 
 diagnostics.register()
 
-_ATARI_ENVS = 16  # the emulator and the convolutions both gain from a batch
+_CHEAP_ENVS = 16  # the emulator and board games cost less to step than a network does to call
 
 
 def _is_environment(value: Any) -> bool:
@@ -32,32 +32,37 @@ class EnvSource:
     env: Any
     config: EnvConfig
     atari: AtariConfig  # holds no value unless this is an Atari id
+    default_num_envs: int = 1
+    _in_use: list[Any] = dataclasses.field(default_factory=list)  # what a factory has returned for batches
 
     @classmethod
-    def create(cls, env: Any, config: EnvConfig, protocol: AtariConfig) -> "EnvSource":
-        """A source with every setting filled in."""
+    def create(cls, env: Any, config: EnvConfig, protocol: AtariConfig, default_num_envs: int = 1) -> "EnvSource":
+        """A source with every setting filled in but `num_envs`, which a vector environment decides itself."""
         if isinstance(env, list | tuple):
             raise InputError(f"One run trains on one environment, but {len(env)} were given.")
         source = cls(env, config, protocol)
         if source.game is None:
             if protocol.given():
                 raise InputError(f"{', '.join(protocol.given())}: for Atari ids only, and {source.name} is not one.")
-            return cls(env, config.fill(env_kwargs={}, num_envs=max(1, config.env_workers)), protocol)
-        config = config.fill(env_kwargs={}, num_envs=_ATARI_ENVS)
+            count = _CHEAP_ENVS if games.is_game(env) else max(default_num_envs, config.env_workers)
+            return cls(env, config.fill(env_kwargs={}), protocol, count)
+        config = config.fill(env_kwargs={})
         for name in ("env_kwargs", "max_episode_steps", "env_workers"):
             if getattr(config, name):
                 raise InputError(
                     f"{name} does not apply to {env}, which runs on the emulator's own threads. Use the atari_* "
                     "settings, such as atari_frame_skip and atari_max_frames, or pass a factory as env."
                 )
-        return cls(env, config, atari.with_protocol(protocol, env))
+        return cls(env, config, atari.with_protocol(protocol, env), _CHEAP_ENVS)
 
     def for_evaluation(self, env: Any) -> "EnvSource":
         """Another environment under the same protocol and arguments; this one if `env` is None."""
         if env is None:
             return self
-        other = dataclasses.replace(self, env=env)
-        return EnvSource.create(env, self.config, self.atari if other.game else AtariConfig())
+        protocol = self.atari if dataclasses.replace(self, env=env).game else AtariConfig()
+        return dataclasses.replace(
+            EnvSource.create(env, self.config, protocol, self.default_num_envs), _in_use=self._in_use
+        )
 
     @property
     def name(self) -> str:
@@ -74,6 +79,8 @@ class EnvSource:
         """The most steps that an episode can take, where that is known before playing one."""
         if self.game:
             return self.atari.atari_max_frames // self.atari.atari_frame_skip + 1
+        if games.is_game(self.env):
+            return self._build(None, "evaluator").max_game_length()
         registered = gym.registry.get(self.env.rpartition(":")[2]) if isinstance(self.env, str) else None
         declared = self.config.env_kwargs.get("max_episode_steps", registered and registered.max_episode_steps)
         return self.config.max_episode_steps or declared
@@ -93,10 +100,11 @@ class EnvSource:
 
     def batched(self, *, seed: int, role: str, limit: int | None = None) -> BatchedEnvironment:
         """`num_envs` environments, or `limit` if that is fewer."""
-        count = min(self.config.num_envs, limit or self.config.num_envs)
+        count = self.config.given().get("num_envs", self.default_num_envs)
+        count = min(count, limit or count)
         if game := self.game:
             return atari.AtariEnvironments(game, self.atari, num_streams=count)
-        if workers := self.config.env_workers:
+        if (workers := self.config.env_workers) and not games.is_game(self.env):
             make = partial(self._in_worker, seed=seed, role=role)
             return WorkerEnvironments(make, num_streams=count, workers=workers, timeout=self.config.env_timeout)
         return self._in_process(range(count), seed=seed, role=role)
@@ -108,26 +116,34 @@ class EnvSource:
     def _in_process(self, streams: range, *, seed: int, role: str) -> BatchedEnvironment:
         envs = []
         for stream in streams:
-            env = self._adapt(self._build(seed + stream, role), seed + stream)
+            self._in_use.append(self._build(seed + stream, role))
+            env = self._adapt(self._in_use[-1], seed + stream)
             if isinstance(env, GymnasiumVector):
-                if self.config.num_envs > 1 or self.config.env_workers or self.config.max_episode_steps:
+                resized = role == "actor" and self.config.given().get("num_envs", env.num_streams) != env.num_streams
+                if resized or self.config.env_workers or self.config.max_episode_steps:
                     raise InputError(
                         f"{self.name} is a vector environment already, so num_envs, env_workers and "
                         "max_episode_steps do not apply. Leave them out, or return one environment."
                     )
                 return env
             envs.append(env)
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise InputError(f"{self.name} returned the same object twice. It must build a new one each time.")
-        return SerialEnvironments(envs, streams.start)
+        tables = [env for env in envs if isinstance(env, games.Game)]
+        return games.Games(tables) if tables else SerialEnvironments(envs, streams.start)
 
     def _build(self, seed: int | None, role: str) -> Any:
+        if isinstance(self.env, str) and games.is_game(self.env):
+            return games.load_game(self.env, self.config.env_kwargs)
         if isinstance(self.env, str) and not code.is_code(self.env):
             return self._make_registered()
-        if not _is_environment(self.env):
-            return code.call(code.resolve(self.env), {"seed": seed, "role": role}, self.config.env_kwargs)
+        if not (_is_environment(self.env) or games.is_game(self.env)):
+            env = code.call(code.resolve(self.env), {"seed": seed, "role": role}, self.config.env_kwargs)
+            if _is_environment(env) and any(env is each for each in self._in_use):
+                raise InputError(f"{self.name} returned the same object twice. It must build a new one each time.")
+            return env
         if self.config.env_kwargs:
             raise InputError(f"env_kwargs cannot reach {self.name}, which is built already. Pass a factory.")
+        if games.is_game(self.env) or isinstance(self.env, games.Game):
+            return self.env  # only its rules are used
         try:
             return copy.deepcopy(self.env)
         except (TypeError, RuntimeError) as error:
@@ -159,6 +175,12 @@ class EnvSource:
         config = self.config
         if isinstance(env, gym.vector.VectorEnv):
             return GymnasiumVector(env, name=self.name, action_mask=config.action_mask)
+        if isinstance(env, games.Game) or (games.is_game(env) and not isinstance(env, str)):
+            if config.env_workers or config.max_episode_steps or not config.action_mask:
+                raise InputError(
+                    f"env_workers, max_episode_steps and action_mask do not apply to the game {self.name}."
+                )
+            return games.Game(env.unwrapped if isinstance(env, games.Game) else env, seed)
         adapter: type[GymnasiumAdapter | DmEnvAdapter]
         if isinstance(env, gym.Env):
             adapter = GymnasiumAdapter

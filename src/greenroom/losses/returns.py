@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_SQUASH_EPSILON = 1e-3
+
 
 def n_step_return(*, reward: Tensor, discount: Tensor, valid: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """The reward sum R and the factor D for the value at a window's end, so that a target is R + D * value.
@@ -13,3 +15,28 @@ def n_step_return(*, reward: Tensor, discount: Tensor, valid: Tensor, gamma: flo
     weight = torch.where(valid, gamma * discount[:, 1:], 1.0).cumprod(1)  # [B, T-1]
     reward = torch.where(valid, reward[:, 1:], 0.0)
     return reward[:, 0] + (weight[:, :-1] * reward[:, 1:]).sum(1), weight[:, -1]
+
+
+def n_step_targets(*, reward: Tensor, discount: Tensor, valid: Tensor, value: Tensor, n: int) -> Tensor:
+    """A target for each step of a sequence, whose horizon shrinks near the last valid row. [B, T] -> [B, T-1].
+
+    `discount` includes gamma.
+    """
+    reward, discount, valid = reward[:, 1:], discount[:, 1:], valid[:, 1:]
+    target = value
+    for _ in range(min(n, reward.shape[1])):  # each pass lengthens every horizon that has room by one step
+        longer = torch.where(valid, torch.addcmul(reward, discount, target[:, 1:]), value[:, :-1])
+        target = torch.cat([longer, value[:, -1:]], 1)
+    return target[:, :-1]
+
+
+def squash(x: Tensor) -> Tensor:
+    """The value transform h of Pohlen et al. (2018)."""
+    return x / (torch.sqrt(x.abs() + 1) + 1) + _SQUASH_EPSILON * x
+
+
+def unsquash(y: Tensor) -> Tensor:
+    """The inverse of `squash`. It solves for sqrt(|x| + 1) - 1, which subtracts no nearly equal numbers."""
+    linear = 1 + 2 * _SQUASH_EPSILON
+    root = 2 * y / (linear + torch.sqrt(linear**2 + 4 * _SQUASH_EPSILON * y.abs()))
+    return root * (root.abs() + 2)

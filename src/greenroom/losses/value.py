@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def greedy(q: Tensor, legal: Tensor | None) -> Tensor:  # [B, A] -> [B]
+def greedy(q: Tensor, legal: Tensor | None) -> Tensor:  # [..., A] -> [...]
     return (q if legal is None else q.masked_fill(~legal, -torch.inf)).argmax(-1)
 
 
@@ -49,6 +49,18 @@ def quantile_loss(*, quantiles: Tensor, reward: Tensor, discount: Tensor, next_q
     error = target[:, None, :] - quantiles[:, :, None]  # [B, M online, M target]
     weight = torch.where(error < 0, 1 - tau[:, None], tau[:, None])
     return (weight * huber(error)).mean(2).sum(1)
+
+
+def margin_loss(*, q: Tensor, action: Tensor, legal: Tensor | None, margin: float) -> Tensor:  # [B, A] -> [B]
+    """DQfD (Hester et al. 2018): 0 once `action` leads every other legal action by `margin`."""
+    raised = q + torch.full_like(q, margin).scatter(1, action[:, None], 0.0)
+    return (raised if legal is None else raised.masked_fill(~legal, -torch.inf)).amax(1) - of_action(q, action)
+
+
+def sequence_priority(error: Tensor, valid: Tensor, max_weight: float) -> Tensor:  # [B, T] -> [B]
+    """R2D2's mix of the largest and the mean absolute error, over valid steps."""
+    size = torch.where(valid, error.detach().abs(), 0.0)
+    return max_weight * size.amax(1) + (1 - max_weight) * size.sum(1) / valid.sum(1)
 
 
 def importance_weights(probability: Tensor, exponent: float) -> Tensor:  # [B] -> [B], at most 1

@@ -36,9 +36,16 @@ def probe(module: nn.Module, inputs: Inputs, role: str) -> Tensor:
             f"{type(error).__name__}: {error}"
         ) from error
     if not isinstance(output, Tensor) or output.shape[:1] != (PROBE_BATCH,):
-        found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise InputError(f"The {role} must return one tensor with a row per observation, not {found}.")
+        raise InputError(
+            f"The {role} must return one tensor with a row per observation, not {describe_output(output)}."
+        )
     return output
+
+
+def describe_output(output: Any) -> str:
+    if isinstance(output, tuple | list):
+        return f"({', '.join(map(describe_output, output))})"
+    return str(list(output.shape)) if isinstance(output, Tensor) else type(output).__name__
 
 
 def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:

@@ -10,6 +10,8 @@ from greenroom.core.errors import InputError
 
 OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
+Betas = tuple[float, float]
+
 _FLUSH_EVERY = 100
 _NEGLIGIBLE = 1e-25  # far above float32's denormals even after 100 more decays by 0.9
 
@@ -21,14 +23,14 @@ class FusedAdam:
     Its state has `torch.optim.Adam`'s layout, so either can continue from the other.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], *, learning_rate: float, epsilon: float) -> None:
+    def __init__(self, parameters: list[nn.Parameter], *, learning_rate: float, epsilon: float, betas: Betas) -> None:
         self._parameters = parameters
-        self._learning_rate, self._epsilon = learning_rate, epsilon
+        self._learning_rate, self._epsilon, self._betas = learning_rate, epsilon, betas
         self._means = [torch.zeros_like(parameter) for parameter in parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in parameters]
         self._step = torch.zeros((), device=parameters[0].device)
 
-    def step(self, divisor: Tensor | None) -> None:
+    def step(self, divisor: Tensor | None, rate_factor: float) -> None:
         used = [i for i, parameter in enumerate(self._parameters) if parameter.grad is not None]
         self._step += 1
         torch._fused_adam_(
@@ -38,9 +40,9 @@ class FusedAdam:
             [self._squares[i] for i in used],
             [],
             [self._step] * len(used),
-            lr=self._learning_rate,
-            beta1=0.9,
-            beta2=0.999,
+            lr=self._learning_rate * rate_factor,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             weight_decay=0.0,
             eps=self._epsilon,
             amsgrad=False,
@@ -83,6 +85,7 @@ class GradientStep:
         max_norm: float | None,
         fused: bool,
         factory: OptimizerFactory | None,
+        betas: Betas = (0.9, 0.999),
     ) -> None:
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         if not self._parameters:
@@ -95,27 +98,49 @@ class GradientStep:
             if not isinstance(self._optimizer, torch.optim.Optimizer):
                 raise InputError("optimizer must be a function from parameters to a torch.optim.Optimizer.")
         elif fused:
-            self._optimizer = FusedAdam(self._parameters, learning_rate=learning_rate, epsilon=adam_epsilon)
+            self._optimizer = FusedAdam(
+                self._parameters, learning_rate=learning_rate, epsilon=adam_epsilon, betas=betas
+            )
         else:
-            self._optimizer = torch.optim.Adam(self._parameters, learning_rate, eps=adam_epsilon)
+            self._optimizer = torch.optim.Adam(self._parameters, learning_rate, betas, adam_epsilon)
+
+    def backward(self, loss: Tensor) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss.backward()
 
     @torch.no_grad()
-    def __call__(self) -> Tensor | None:
+    def parameter_norm(self) -> Tensor:
+        return _global_norm(list(self._parameters))
+
+    def measured(self, rate_factor: float = 1.0) -> Tensor:
+        """Takes the step, and returns the gradient's norm even if there is no clipping."""
+        norm = self(rate_factor)
+        return _global_norm(self._gradients()) if norm is None else norm
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+
+    @torch.no_grad()
+    def __call__(self, rate_factor: float = 1.0) -> Tensor | None:
         """Returns the gradient's norm before clipping, if there is clipping."""
         self.steps += 1
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        gradients = self._gradients()
         norm = divisor = None
         if self._max_norm is not None:
             norm = _global_norm(gradients)
             if not (norm.is_cpu and norm.item() <= self._max_norm):  # on a GPU, looking would stall the queue
                 divisor = (norm / self._max_norm).clamp_(min=1.0)
         if isinstance(self._optimizer, FusedAdam):
-            self._optimizer.step(divisor)
+            self._optimizer.step(divisor, rate_factor)
             if self.steps % _FLUSH_EVERY == 0:
                 self._optimizer.flush()
         else:
             if divisor is not None:
                 torch._foreach_div_(gradients, divisor)
+            if rate_factor != 1:
+                for group in self._optimizer.param_groups:
+                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * rate_factor
             self._optimizer.step()
         return norm
 

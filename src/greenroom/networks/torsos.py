@@ -1,6 +1,6 @@
 """From encoded observations to one vector of features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -42,13 +42,18 @@ class Flatten(nn.Module):
 
 
 class NestTorso(nn.Module):
-    """Convolutions for each image; everything else as it is; all side by side."""
+    """An `image_torso` for each image; everything else as it is; all side by side."""
 
-    def __init__(self, observations: Nest, convolutions: Convolutions) -> None:
+    def __init__(self, observations: Nest, image_torso: Callable[[ImageLayout], nn.Module]) -> None:
         super().__init__()
         layouts = [image_layout(spec) for spec in nest.leaves(observations)]
-        self.parts = nn.ModuleList(ConvTorso(each, convolutions) if each else Flatten() for each in layouts)
+        self.parts = nn.ModuleList(image_torso(each) if each else Flatten() for each in layouts)
 
     def forward(self, observation: Nest) -> Tensor:
         features = [part.forward(leaf) for part, leaf in zip(self.parts, nest.leaves(observation), strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+def dense_layers(features: int, sizes: Sequence[int]) -> list[nn.Module]:
+    pairs = zip([features, *sizes], sizes, strict=False)
+    return [layer for inputs, outputs in pairs for layer in (nn.Linear(inputs, outputs), nn.ReLU(inplace=True))]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,18 @@ def slots_for(capacity: int) -> int:
 
 @dataclass(slots=True)
 class _OpenEpisode:
-    recent: deque[int]  # its newest rows, as far back as a frame stack reaches
-    waiting: deque[tuple[int, int]]  # (start, oldest row needed) of each window that is not yet complete
+    recent: deque[int]  # its newest rows, as far back as an item reaches
+    waiting: deque[tuple[int, int, int]]  # (start, oldest row needed, step) of each window that is not yet complete
+    step: int = -1  # of its newest row
+    covered: int = 0  # the step at which its newest published window ends
+
+
+class Change(NamedTuple):
+    """An item may be both published and withdrawn."""
+
+    published: list[int]
+    withdrawn: list[int]
+    steps: list[int]  # each new row's step in its episode
 
 
 class RowIndex:
@@ -25,12 +35,19 @@ class RowIndex:
 
     An item is a window's start and has that row's number as its id, so ids are never reused. It is published
     once its window is complete or its episode is over, and withdrawn once a row that it needs is evicted.
+
+    With no `period`, every step starts a window. With one, every `period`-th does, until a window reaches the
+    episode's end. An index that `grows` evicts nothing until `trim` is called.
     """
 
-    def __init__(self, *, capacity: int, window: int, history: int) -> None:
+    def __init__(
+        self, *, capacity: int, window: int, history: int, period: int | None = None, grows: bool = False
+    ) -> None:
         self.capacity = capacity
         self.window = window
-        self.history = history  # rows before a window that its first frame stack is rebuilt from
+        self.history = history  # rows before its start that an item needs
+        self.period = period
+        self._grows = grows
         self.slots = slots_for(capacity)
         self.oldest = 0
         self.end = 0
@@ -42,20 +59,25 @@ class RowIndex:
         self._published = np.full(self.slots, False)
         self._open: dict[int, _OpenEpisode] = {}
 
-    def append(self, stream: np.ndarray, first: np.ndarray, last: np.ndarray) -> tuple[list[int], list[int]]:
-        """Takes in rows. Returns the items published and the items withdrawn; one may be in both."""
-        published: list[int] = []
-        withdrawn: list[int] = []
+    def append(self, stream: np.ndarray, first: np.ndarray, last: np.ndarray) -> Change:
+        change = Change([], [], [])
         for name, starts, ends in zip(stream.tolist(), first.tolist(), last.tolist(), strict=True):
             if starts and name in self._open:  # cut short: the newest row serves as its final observation
-                self._close(name, published)
-            self._append_row(name, published)
+                self._close(name, change.published)
+            change.steps.append(self._append_row(name, change.published))
             if ends:
-                self._close(name, published)
-            self._evict(withdrawn)
-        return published, withdrawn
+                self._close(name, change.published)
+            self._make_room(change.withdrawn)
+        return change
 
-    def _append_row(self, stream: int, published: list[int]) -> None:
+    def cut(self) -> list[int]:
+        """Ends every open episode at its newest row. Returns the items that this publishes."""
+        published: list[int] = []
+        for name in list(self._open):
+            self._close(name, published)
+        return published
+
+    def _append_row(self, stream: int, published: list[int]) -> int:
         row, slot = self.end, self.end % self.slots
         self.end += 1
         self._ahead[slot] = self._behind[slot] = 0
@@ -66,23 +88,32 @@ class RowIndex:
             self._behind[slot] = self._ahead[previous % self.slots] = row - previous
             self.steps += 1
         episode.recent.append(row)
-        episode.waiting.append((row, episode.recent[0]))
-        if len(episode.waiting) == self.window:
-            self._publish(*episode.waiting.popleft(), published)
+        episode.step += 1
+        if episode.step % (self.period or 1) == 0:
+            episode.waiting.append((row, episode.recent[0], episode.step))
+        if episode.waiting and episode.step - episode.waiting[0][2] == self.window - 1:
+            self._publish(episode, published)
+        return episode.step
 
     def _close(self, stream: int, published: list[int]) -> None:
-        waiting = self._open.pop(stream).waiting
-        waiting.pop()  # no step starts from a final observation
-        for start, needed in waiting:
-            self._publish(start, needed, published)
+        episode = self._open.pop(stream)
+        # No step starts from a final observation.
+        while episode.waiting and (episode.covered if self.period else episode.waiting[0][2]) < episode.step:
+            self._publish(episode, published)
 
-    def _publish(self, start: int, needed: int, published: list[int]) -> None:
+    def _publish(self, episode: _OpenEpisode, published: list[int]) -> None:
+        start, needed, _ = episode.waiting.popleft()
+        episode.covered = episode.step
         if needed >= self.oldest:
             self._published[start % self.slots] = True
             self.items += 1
             published.append(start)
 
-    def _evict(self, withdrawn: list[int]) -> None:
+    def _make_room(self, withdrawn: list[int]) -> None:
+        if self._grows:
+            if self.end - self.oldest >= self.slots:
+                self._lay_out(2 * self.slots, self.state_dict())
+            return
         while self.steps > self.capacity or self.end - self.oldest >= self.slots:
             row = self.oldest
             self.oldest += 1
@@ -94,6 +125,17 @@ class RowIndex:
                     self.items -= 1
                     withdrawn.append(row)
                 row += int(self._ahead[slot])
+
+    def withdraw(self, ids: np.ndarray) -> None:
+        self._published[ids % self.slots] = False
+        self.items -= len(ids)
+
+    def trim(self) -> None:
+        """Evicts the rows before the oldest that an item or an open episode needs."""
+        needed = [each.waiting[0][1] if each.waiting else each.recent[0] for each in self._open.values()]
+        oldest = int(self.preceding(self.item_ids(), self.history).min(initial=min(needed, default=self.end)))
+        self.steps -= int(np.count_nonzero(self._ahead[np.arange(self.oldest, oldest) % self.slots]))
+        self.oldest = oldest
 
     def is_item(self, ids: np.ndarray) -> np.ndarray:
         return (ids >= self.oldest) & (ids < self.end) & self._published[ids % self.slots]
@@ -109,10 +151,10 @@ class RowIndex:
             rows.append(rows[-1] + self._ahead[rows[-1] % self.slots])
         return np.stack(rows, axis=-1)
 
-    def histories(self, rows: np.ndarray) -> np.ndarray:
-        """[...] -> [..., history + 1] rows, oldest first. Before an episode's start its first row repeats."""
+    def preceding(self, rows: np.ndarray, count: int) -> np.ndarray:
+        """[...] -> [..., count + 1] rows up to each of `rows`. Before an episode's start its first row repeats."""
         stack = [rows]
-        for _ in range(self.history):
+        for _ in range(count):
             stack.append(stack[-1] - self._behind[stack[-1] % self.slots])
         return np.stack(stack[::-1], axis=-1)
 
@@ -123,7 +165,7 @@ class RowIndex:
             "ahead": self._ahead[slots],
             "behind": self._behind[slots],
             "published": self._published[slots],
-            "open": {name: (list(e.recent), list(e.waiting)) for name, e in self._open.items()},
+            "open": {name: (list(e.recent), list(e.waiting), e.step, e.covered) for name, e in self._open.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -133,10 +175,10 @@ class RowIndex:
         # The capacity may have been lowered since: lay out every saved row, evict, then shrink.
         self._lay_out(max(self.slots, self.end - self.oldest + 1), state)
         self._open = {
-            name: _OpenEpisode(deque(recent, maxlen=self.history + 1), deque(waiting))
-            for name, (recent, waiting) in state["open"].items()
+            name: _OpenEpisode(deque(recent, maxlen=self.history + 1), deque(waiting), step, covered)
+            for name, (recent, waiting, step, covered) in state["open"].items()
         }
-        self._evict([])
+        self._make_room([])
         self._lay_out(max(slots_for(self.capacity), self.end - self.oldest + 1), self.state_dict())
 
     def _lay_out(self, slots: int, state: dict[str, Any]) -> None:

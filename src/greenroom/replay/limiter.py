@@ -34,6 +34,7 @@ class RateLimiter:
         self.steps = 0
         self.inserts = 0
         self.samples = 0
+        self.earning_inserts = 0  # those after warm-up
         self._credit: dict[str, float] = {}
 
     @property
@@ -48,6 +49,7 @@ class RateLimiter:
         earning = items if self.warm else min(items, max(0, self.steps + steps - self.min_size))
         self.steps += steps
         self.inserts += items
+        self.earning_inserts += earning
         for learner in self._credit:
             self._credit[learner] += earning * self.samples_per_insert
 
@@ -69,9 +71,27 @@ class RateLimiter:
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"steps": self.steps, "inserts": self.inserts, "samples": self.samples}
-        return counts | {"credit": dict(self._credit)}
+        return counts | {"earning_inserts": self.earning_inserts, "credit": dict(self._credit)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Credit counts samples, so a new ratio applies from here on and leaves no backlog."""
         self.steps, self.inserts, self.samples = state["steps"], state["inserts"], state["samples"]
+        self.earning_inserts = state["earning_inserts"]
         self._credit |= state["credit"]
+
+
+class QueueLimiter(RateLimiter):
+    """For items that are sampled once each: learn when a batch waits, and collect while fewer than `size` do."""
+
+    def __init__(self, *, size: int) -> None:
+        super().__init__(min_size=0, samples_per_insert=1, batch_size=1)
+        self.size = size
+
+    def join(self, learner: str) -> None:
+        self._credit.setdefault(learner, self.inserts - self.samples)
+
+    def can_sample(self, learner: str, items: int) -> bool:
+        return self._credit[learner] >= items
+
+    def can_insert(self) -> bool:
+        return self.inserts - self.samples < self.size

@@ -1,8 +1,10 @@
 """Stores each step once, and samples windows of consecutive steps."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
+import lz4.block
 import numpy as np
 
 from greenroom.core import machine, nest
@@ -11,8 +13,9 @@ from greenroom.core.rows import Batch, Extras, Rows
 from greenroom.core.specs import EnvironmentSpec, image_layout
 from greenroom.replay.frames import FrameCodec
 from greenroom.replay.index import BYTES_PER_SLOT, RowIndex, slots_for
+from greenroom.replay.layout import STATE, Windows
 from greenroom.replay.limiter import RateLimiter
-from greenroom.replay.selectors import Prioritized, Selector
+from greenroom.replay.selectors import Selector
 from greenroom.replay.storage import MemoryStorage
 
 _EXTRA = "extras/"
@@ -26,24 +29,22 @@ class Draw(NamedTuple):
     ids: np.ndarray  # [B]
     probability: np.ndarray | None  # [B]
 
+    def probability32(self) -> np.ndarray | None:
+        return None if self.probability is None else self.probability.astype(np.float32)
+
 
 class Replay:
-    """Keeps the newest `capacity` steps, and starts a window of `window` rows at each of them.
-
-    With `ends_only`, a sample holds just the first and last observation of each window, which is all that
-    n-step learners read.
-    """
+    """Keeps the newest `capacity` steps. A queue keeps whatever it has not handed out, and only expects that many."""
 
     def __init__(
         self,
         spec: EnvironmentSpec,
         *,
         capacity: int,
-        window: int,
+        windows: Windows,
         selector: Selector,
         limiter: RateLimiter,
         seed: int,
-        ends_only: bool = False,
     ) -> None:
         if limiter.min_size > capacity:
             raise InputError(
@@ -52,8 +53,10 @@ class Replay:
             )
         self.capacity = capacity
         self.limiter = limiter
+        self.windows = windows
+        self.is_queue = selector.consumes
         self._selector = selector
-        self._observed = [0, window - 1] if ends_only else slice(None)
+        self._observed = slice(None) if windows.observed is None else list(windows.observed)
         self._rng = np.random.default_rng(seed)
         self._arrange = nest.builder(spec.observations)
         leaves = {f"observation/{i}": leaf for i, leaf in enumerate(nest.leaves(spec.observations))}
@@ -71,8 +74,14 @@ class Replay:
         plain = [name for name in leaves if name not in self._codecs]
         plain_bytes = sum(np.empty(leaves[name].shape, self._dtypes[name]).nbytes for name in plain)
         self._require_room(_SCALAR_BYTES + plain_bytes, held=0)
-        history = max((codec.depth for codec in self._codecs.values()), default=1) - 1
-        self._index = RowIndex(capacity=capacity, window=window, history=history)
+        self._stacked = max((codec.depth for codec in self._codecs.values()), default=1) - 1
+        self._index = RowIndex(
+            capacity=capacity,
+            window=windows.steps + 1,
+            history=windows.lead + max(self._stacked, windows.period is not None),  # or the action before a sequence
+            period=windows.period,
+            grows=self.is_queue,
+        )
         self._storage: MemoryStorage | None = None  # laid out for the first rows, whose extras tell the rest
         self._next_room_check = 1
         selector.attach(self._index)
@@ -87,9 +96,8 @@ class Replay:
         return self._index.items
 
     @property
-    def window_steps(self) -> int:
-        """How many steps a stream must take past a row before that row can be sampled."""
-        return self._index.window - 1
+    def has_legal_moves(self) -> bool:
+        return self._storage is not None and "legal" in self._storage.names
 
     @property
     def nbytes(self) -> int:
@@ -98,7 +106,7 @@ class Replay:
     def require_streams(self, num_streams: int) -> None:
         """Refuses a capacity that would evict the start of each window before its end arrived."""
         needed = num_streams * (self._index.window + self._index.history)
-        if self.capacity < needed:
+        if self.capacity < needed and not self.is_queue:
             raise InputError(
                 f"max_replay_size={self.capacity:,} cannot hold one window from each of {num_streams} "
                 f"environments. Raise it to at least {needed:,}."
@@ -121,7 +129,7 @@ class Replay:
             self._next_room_check = 2 * self._storage.rows
         columns = {"action": action, "last": rows.last}
         columns |= {"reward": rows.reward.astype(np.float32), "discount": rows.discount.astype(np.float32)}
-        columns |= {_EXTRA + name: value for name, value in extras.items()}
+        columns |= {_EXTRA + name: value for name, value in extras.items() if name != STATE}
         if rows.legal is not None:
             columns["legal"] = rows.legal
         frames = {}
@@ -131,17 +139,30 @@ class Replay:
                 frames[name] = self._codecs[name].compress(values, rows.stream, rows.first)
             else:
                 columns[name] = values
+        frame_bytes = {name: codec.frame_bytes for name, codec in self._codecs.items()}
+        if STATE in extras:
+            frame_bytes[STATE] = extras[STATE][0].nbytes // (self.windows.period or 1)
         if self._storage is None:
-            frame_bytes = {name: codec.frame_bytes for name, codec in self._codecs.items()}
             self._storage = MemoryStorage.like(columns, frame_bytes, self.capacity)
-        if changed := (columns.keys() | frames.keys()).symmetric_difference(self._storage.names):
+        if changed := (columns.keys() | frame_bytes.keys()).symmetric_difference(self._storage.names):
             raise InputError(f"Either every step or none must come with {', '.join(sorted(changed))}.")
+        published, withdrawn, episode_steps = self._index.append(rows.stream, rows.first, rows.last)
+        if STATE in extras:
+            frames[STATE] = [
+                lz4.block.compress(state.tobytes()) if self.windows.begins_item(step) else b""
+                for state, step in zip(extras[STATE], episode_steps, strict=True)
+            ]
         self._storage.append(columns, frames)
-        published, withdrawn = self._index.append(rows.stream, rows.first, rows.last)
         self._selector.refresh(published + withdrawn)
         self._storage.release(self._index.oldest)
         steps = len(rows.first) - int(np.count_nonzero(rows.first))
         self.limiter.record_insert(steps=steps, items=len(published))
+
+    def cut(self) -> None:
+        """Ends every unfinished episode as a truncation, for streams that will not go on."""
+        published = self._index.cut()
+        self._selector.refresh(published)
+        self.limiter.record_insert(steps=0, items=len(published))
 
     def draw(self, count: int) -> Draw:
         if not self._index.items:
@@ -151,18 +172,23 @@ class Replay:
     def read(self, draw: Draw) -> Batch:
         """The windows of a draw. Nothing may be added between drawing and reading."""
         assert self._storage is not None
-        rows = self._index.windows(draw.ids)  # [B, T]
+        rows, lead = self._index.windows(draw.ids), self.windows.lead  # [B, T]
+        valid = np.ones((len(rows), lead + rows.shape[1]), bool)
+        valid[:, lead + 1 :] = rows[:, 1:] != rows[:, :-1]
+        if lead:
+            before = self._index.preceding(draw.ids, lead)
+            valid[:, :lead] = before[:, :-1] != before[:, 1:]
+            rows = np.concatenate([before[:, :-1], rows], axis=1)
         records = self._storage.gather(rows)
-        histories = self._index.histories(rows[:, self._observed]) if self._codecs else rows
+        histories = self._index.preceding(rows[:, self._observed], self._stacked) if self._codecs else rows
         observation = [
             self._codecs[name].rebuild(histories, partial(self._storage.frames, name))
             if name in self._codecs
             else records[name][:, self._observed].copy()
             for name in self._dtypes
         ]
-        columns = {name: records[name].copy() for name in self._storage.names if name not in self._dtypes}
-        valid = np.ones(rows.shape, bool)
-        valid[:, 1:] = rows[:, 1:] != rows[:, :-1]
+        names = [name for name in self._storage.names if name not in self._dtypes and name != STATE]
+        columns = {name: records[name].copy() for name in names}
         return Batch(
             observation=self._arrange(observation),
             action=columns["action"],
@@ -172,20 +198,29 @@ class Replay:
             valid=valid,
             legal=columns.get("legal"),
             extras={name[len(_EXTRA) :]: value for name, value in columns.items() if name.startswith(_EXTRA)},
-            probability=None if draw.probability is None else draw.probability.astype(np.float32),
+            probability=draw.probability32(),
+            **self._context(rows[:, 0]) if self.windows.period else {},
         )
+
+    def _context(self, heads: np.ndarray) -> dict[str, np.ndarray]:
+        """What the policy knew just before each sequence's first real row."""
+        assert self._storage is not None
+        before = self._index.preceding(heads, 1)[:, 0]
+        context = {"previous_action": self._storage.gather(before)["action"].copy()}
+        context["previous_action"][before == heads] = 0
+        if STATE in self._storage.names:
+            unique, position = np.unique(heads, return_inverse=True)
+            joined = b"".join(map(lz4.block.decompress, self._storage.frames(STATE, unique)))
+            context["state"] = np.frombuffer(joined, np.float32).reshape(len(unique), -1)[position]
+        return context
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._selector.update(ids, priorities)
 
     def _design(self) -> dict[str, Any]:
         """What saved items and priorities depend on."""
-        prioritized = self._selector.exponent if isinstance(self._selector, Prioritized) else None
-        return {
-            "window": self._index.window,
-            "history": self._index.history,
-            "priority_exponent": prioritized,
-        }
+        windows = dataclasses.replace(self.windows, observed=None)
+        return {"windows": vars(windows), "history": self._index.history, "priority_exponent": self._selector.exponent}
 
     def state_dict(self) -> dict[str, Any]:
         """Refers to sealed chunks without copying them: another replay that loads this shares them."""

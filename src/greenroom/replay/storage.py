@@ -16,7 +16,7 @@ _MAX_CHUNK_BYTES = 64 << 20  # before compression; a checkpoint writes the open 
 class MemoryStorage:
     """A row's fixed-size columns form one packed record, so reading it touches one place in memory.
 
-    Its compressed frames lie in the chunk's `frames` bytes, and the record holds where each starts and ends.
+    Its compressed frames and state lie in the chunk's `frames` bytes, and the record holds where each starts and ends.
     """
 
     def __init__(self, fields: Fields, chunk_rows: int) -> None:
@@ -92,7 +92,7 @@ class MemoryStorage:
         return ordered.take(inverse, axis=0).view(self._dtype).reshape(rows.shape)
 
     def frames(self, name: str, sorted_rows: np.ndarray) -> list[Any]:
-        """The compressed frames of one image."""
+        """The compressed values of one image, or of the state."""
         return [
             frames[start:end]
             for records, frames, offsets, _ in self._by_chunk(sorted_rows)

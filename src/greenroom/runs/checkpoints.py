@@ -18,6 +18,7 @@ from greenroom.runs import archive, files, trees
 
 FORMAT = 1
 REPLAY = "replay"  # the part that older checkpoints give up
+_SPARE = ".spare"  # a checkpoint that is being replaced; it counts until its successor is in place
 
 
 class CheckpointStore:
@@ -27,10 +28,12 @@ class CheckpointStore:
         self._abandoned = directory / "abandoned"
 
     def numbers(self) -> list[int]:
-        return sorted(int(path.name) for path in self.directory.glob("*") if path.name.isdecimal())
+        names = (path.name.removesuffix(_SPARE) for path in self.directory.glob("*"))
+        return sorted({int(name) for name in names if name.isdecimal()})
 
     def _folder(self, number: int) -> Path:
-        return self.directory / f"{number:010d}"
+        folder = self.directory / f"{number:010d}"
+        return folder if folder.exists() else folder.with_suffix(_SPARE)
 
     def save(self, number: int, parts: dict[str, Any]) -> None:
         scratch = self.directory / f".{number}{files.PARTIAL}"
@@ -40,7 +43,11 @@ class CheckpointStore:
             self._write_manifest(scratch, manifest)
             for folder in filter(Path.exists, (self._chunks, scratch)):
                 files.sync(folder)
-            scratch.rename(self._folder(number))
+            folder = self.directory / f"{number:010d}"
+            if folder.exists():  # pre-training moves on while the step count stands still
+                shutil.rmtree(folder.with_suffix(_SPARE), ignore_errors=True)
+                folder.rename(folder.with_suffix(_SPARE))
+            scratch.rename(folder)
             files.sync(self.directory)
         except BaseException:
             self._sweep()  # on a full disk, give back what this attempt took
@@ -103,6 +110,9 @@ class CheckpointStore:
     def _sweep(self) -> None:
         for scratch in self.directory.glob(f".*{files.PARTIAL}"):
             shutil.rmtree(scratch)
+        for spare in self.directory.glob(f"*{_SPARE}"):
+            if spare.with_suffix("").exists():
+                shutil.rmtree(spare)
         needed: set[str] = set()
         for folder in [*map(self._folder, self.numbers()), *self._abandoned.glob("*/*")]:
             with contextlib.suppress(files.DamagedFile):  # such a checkpoint cannot be loaded anyway

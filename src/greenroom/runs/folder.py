@@ -69,6 +69,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The operating system frees the lock when its holder dies, however that happens."""
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -80,6 +81,11 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if created and {path.name for path in self.path.iterdir()} <= {".lock"}:  # no run came of it
+                with contextlib.suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    for path in created:
+                        path.rmdir()
 
     def read_record(self) -> dict[str, Any]:
         return files.read_json(self._record, FORMAT, ("machine", "tuned", "changes"))

@@ -52,7 +52,7 @@ def split(state: Any, name_sealed: Callable[[Sealed], str]) -> tuple[Any, Arrays
     return encode(state, "state"), arrays
 
 
-def join(skeleton: Any, arrays: Arrays, load_sealed: Callable[[str], Sealed]) -> Any:
+def join(skeleton: Any, arrays: Arrays, load_sealed: Callable[[str], Sealed] | None) -> Any:
     def decode(node: Any) -> Any:
         if isinstance(node, list):
             return [decode(item) for item in node]
@@ -61,7 +61,7 @@ def join(skeleton: Any, arrays: Arrays, load_sealed: Callable[[str], Sealed]) ->
         [(kind, content)] = node.items()
         return decoders[kind](content)
 
-    decoders: dict[str, Callable[[Any], Any]] = {
+    decoders: dict[str, Any] = {
         "array": lambda key: arrays[key],
         "scalar": lambda key: arrays[key][()],
         "tensor": lambda key: torch.from_numpy(arrays[key]),

@@ -1,16 +1,14 @@
 """The acting loop of training: act, store, step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from greenroom.core import seeding
-from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record
-from greenroom.core.rows import Extras, Rows
+from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record, Sink
+from greenroom.core.rows import Rows
 from greenroom.runtime.episodes import EpisodeTracker
-
-Sink = Callable[[Rows, np.ndarray, Extras], None]
 
 
 class Collector:
@@ -49,14 +47,14 @@ class Collector:
         rows = self._env.step(actions)
         self._state.env_steps += len(rows.first) - int(np.count_nonzero(rows.first))
         records = []
-        for _, record in self._tracker.note_rows(rows):
+        for number, record in self._tracker.note_rows(rows):
             self.episodes += 1
-            records.append({"episodes": self.episodes} | record | self.metrics())
+            records.append({"episodes": self.episodes} | record | self.metrics(number * self._env.spec.players))
         self._rows = rows
         return records
 
-    def metrics(self) -> Record:
-        return self._policy.metrics(self._state)
+    def metrics(self, stream: int | None = None) -> Record:
+        return self._policy.metrics(self._state, stream)
 
     def state_dict(self) -> dict[str, Any]:
         """After a step that failed, this holds the counters and no episode to carry on."""

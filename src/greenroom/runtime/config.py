@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from greenroom.core.settings import Count, Natural, Positive, Real, Settings, setting
+from greenroom.core.specs import EnvironmentSpec, has_large_images
 
 EVAL_MAX_STEPS = 10_000  # where no time limit is known: a poor policy might never end its episode
 
@@ -16,6 +17,7 @@ class RunConfig(Settings):
     stop_at: Real | None = setting("stop once an evaluation's best_metric reaches this", None)
     seed: Natural = setting("seed of all randomness", 0, fixed=True)
     init_from: str | None = setting("run folder or snapshot whose weights to start from", None, fixed=True)
+    self_play: bool = setting("in a game, one agent plays every seat", False, fixed=True)
     actors: Natural = setting("actor processes; 0 trains in this one", 0)
 
     eval_every: Count = setting("steps between evaluations")
@@ -33,16 +35,19 @@ class RunConfig(Settings):
     progress: bool = setting("show progress on standard error", True)
     stall_seconds: Positive = setting("time without progress after which the run says what it waits for", 60.0)
     curves: bool = setting("draw curves.png when the run ends", True)
-    video: bool = setting("film the best policy when the run ends", True)
+    video: bool = setting("film the best policy when the run ends; board games have no picture")
     video_every: Count | None = setting("also film the current policy, this many steps apart", None)
     video_max_steps: Count = setting("longest video, in steps", 3_000)
 
-    def for_budget(self, horizon: int, *, costly_steps: bool, episode_limit: int | None) -> "RunConfig":
+    def for_budget(self, horizon: int, spec: EnvironmentSpec, *, episode_limit: int | None) -> "RunConfig":
         """About twenty evaluations a run, but never so many that they take most of its time."""
+        costly_steps = has_large_images(spec.observations)
+        games = min(max(5_000 // (episode_limit or 100), 10), 500)  # luck decides much of a short game
         config = self.fill(
             eval_every=min(max(horizon // 20, 25_000 if costly_steps else 1_000), 250_000),
-            eval_episodes=5 if costly_steps else 10,
+            eval_episodes=5 if costly_steps else 10 if spec.players == 1 else games,
             eval_max_steps=episode_limit or EVAL_MAX_STEPS,
+            video=spec.players == 1,
             log_every=min(max(horizon // 100, 100), 10_000),
         )
         return config.fill(checkpoint_every=config.eval_every)

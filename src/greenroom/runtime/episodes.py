@@ -1,7 +1,7 @@
 """Follows each stream's episode, and makes a record of it when it ends."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,21 @@ def add_columns(record: Record, columns: Any, source: Any) -> None:
     record.update(columns)
 
 
+def game_record(info: Mapping[str, Any]) -> Record:
+    """From the `info` of a game's last step. Its `episode_return` is the first seat's."""
+    returns = {f"seat_{seat}_return": value for seat, value in enumerate(info["returns"])}
+    return {"episode_return": info["returns"][0], "episode_length": info["moves"]} | returns
+
+
+def add_observed(record: Record, observers: Sequence[Observer], seat: int | None) -> None:
+    """In a game each seat has observers of its own, whose columns carry its number."""
+    for observer in observers:
+        columns = observer.get_metrics()
+        if seat is not None and hasattr(columns, "keys"):
+            columns = {f"seat_{seat}_{name}": value for name, value in columns.items()}
+        add_columns(record, columns, observer)
+
+
 class EpisodeTracker:
     def __init__(self, env: BatchedEnvironment, observers: Sequence[Any], *, use_originals: bool) -> None:
         streams = range(env.num_streams)
@@ -45,6 +60,8 @@ class EpisodeTracker:
         ]
         self._watched = bool(observers)
         self._actions: dict[int, Any] = {}
+        self._unstarted: dict[int, Sequence[int]] = {}  # by stream: observers that joined in mid-episode
+        self._seen: set[int] = set()  # streams that have had a row; in a game, a seat may still be waiting
         self._offset = first_action(env.spec.actions)
 
     def note_actions(self, rows: Rows, actions: np.ndarray) -> None:
@@ -52,38 +69,52 @@ class EpisodeTracker:
             self._actions.update(zip(rows.stream.tolist(), actions + self._offset, strict=True))
 
     def note_rows(self, rows: Rows, limit: int | None = None) -> list[tuple[int, Record]]:
-        """The episodes that these rows end, with their streams. One that reaches `limit` steps counts too."""
-        ended = []
+        """The episodes that these rows end, with their environments' numbers.
+
+        One that reaches `limit` steps counts too, unless it is a game of several players.
+        """
+        ended: dict[int, Record] = {}
+        players = self._env.spec.players
         columns = (rows.stream.tolist(), rows.reward.tolist(), rows.first.tolist(), rows.last.tolist())
+        self._seen.update(columns[0])
         for index, (stream, reward, first, last) in enumerate(zip(*columns, strict=True)):
             self._returns[stream] = 0.0 if first else self._returns[stream] + reward
             self._lengths[stream] = 0 if first else self._lengths[stream] + 1
-            for observer in self._observers[stream]:
-                if first:
+            unstarted = self._unstarted.pop(stream, ())
+            for position, observer in enumerate(self._observers[stream]):
+                if first or position in unstarted:
                     observer.observe_first(self._env.member(stream), rows.time_step(index))
                 else:
                     observer.observe(self._env.member(stream), rows.time_step(index), self._actions[stream])
-            if last or self._lengths[stream] == limit:
-                record = {"episode_return": self._returns[stream], "episode_length": self._lengths[stream]}
-                for observer in self._observers[stream]:
-                    add_columns(record, observer.get_metrics(), observer)
-                ended.append((stream, record))
-        return ended
+            if players > 1:
+                if last:
+                    record = ended.setdefault(stream // players, game_record(rows.info[index]))
+                    add_observed(record, self._observers[stream], stream % players)
+            elif last or self._lengths[stream] == limit:
+                ended[stream] = {"episode_return": self._returns[stream], "episode_length": self._lengths[stream]}
+                add_observed(ended[stream], self._observers[stream], None)
+        return list(ended.items())
 
     def state_dict(self) -> dict[str, Any]:
         observers = [
-            [each.state_dict() if hasattr(each, "state_dict") else None for each in stream]
-            for stream in self._observers
+            [each.state_dict() if hasattr(each, "state_dict") and stream in self._seen else None for each in observers]
+            for stream, observers in enumerate(self._observers)
         ]
-        return {"returns": list(self._returns), "lengths": list(self._lengths), "observers": observers}
+        counts = {"returns": list(self._returns), "lengths": list(self._lengths)}
+        return counts | {"actions": dict(self._actions), "observers": observers}
 
     def load_state_dict(self, state: dict[str, Any], rows: Rows) -> None:
-        """An observer that saved no state of its own starts watching at `rows`."""
-        self._returns, self._lengths = state["returns"], state["lengths"]
-        for index, stream in enumerate(rows.stream.tolist()):
+        """An observer that saved no state of its own starts watching at its stream's row in `rows`, or its next."""
+        self._returns, self._lengths, self._actions = state["returns"], state["lengths"], state["actions"]
+        for stream, observers in enumerate(self._observers):
             saved = dict(enumerate(state["observers"][stream]))
-            for position, observer in enumerate(self._observers[stream]):
+            self._unstarted[stream] = []
+            for position, observer in enumerate(observers):
                 if saved.get(position) is not None and hasattr(observer, "load_state_dict"):
                     observer.load_state_dict(saved[position])
+                    self._seen.add(stream)
                 else:
-                    observer.observe_first(self._env.member(stream), rows.time_step(index))
+                    self._unstarted[stream].append(position)
+        for index, stream in enumerate(rows.stream.tolist()):
+            for position in self._unstarted.pop(stream):
+                self._observers[stream][position].observe_first(self._env.member(stream), rows.time_step(index))

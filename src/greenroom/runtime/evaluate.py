@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,11 @@ from greenroom.envs.spaces import notice_once
 from greenroom.runs import video
 from greenroom.runs.loggers import plain
 from greenroom.runtime.episodes import EpisodeTracker, add_columns
+from greenroom.runtime.seats import RandomPlayer, SeatPolicies
 
 ROLE = "evaluator"
+SEAT_COLUMNS = ("return_mean", "win_rate", "loss_rate")
+_STATISTICS = ("mean", "std", "min", "max")
 
 
 def play(
@@ -33,27 +37,64 @@ def play(
 ) -> list[Record]:
     """A record per episode. The result depends on `seed` alone, and no other generator is advanced.
 
-    Episodes are played in waves of one per stream. Taking whichever ended first would favour short ones.
+    Episodes are played in waves of one per environment. Taking whichever ended first would favour short ones.
     """
     records: list[Record] = []
+    players = env.spec.players
     with seeding.isolated(seed):
         tracker = EpisodeTracker(env, observers, use_originals=False)
-        while (wanted := min(env.num_streams, episodes - len(records))) > 0:
+        while (wanted := min(env.num_streams // players, episodes - len(records))) > 0:
             wave_seed = seeding.derive(seed, len(records))
             state = PolicyState(np.random.default_rng(wave_seed), policy.initial_memory(env.num_streams))
             rows, wave = env.reset(wave_seed), dict[int, Record]()
             while True:
                 on_rows()
-                for stream, record in tracker.note_rows(rows, max_steps):
-                    if stream < wanted and stream not in wave:
-                        wave[stream] = record | {"cut": not rows.last[rows.stream == stream].any()}
+                for number, record in tracker.note_rows(rows, max_steps):
+                    if number < wanted and number not in wave:
+                        wave[number] = record | {"cut": not rows.last[rows.stream // players == number].any()}
                 if len(wave) == wanted:
                     break
                 actions, _ = policy.act(state, rows)
                 tracker.note_actions(rows, actions)
                 rows = env.step(actions)
-            records += [wave[stream] for stream in range(wanted)]
+            records += [wave[number] for number in range(wanted)]
     return records
+
+
+def judge(env: BatchedEnvironment, policy: Policy, *, seed: int, **options: Any) -> list[Record]:
+    """`play`, except that in a game each record is of one game in each seat, against random players.
+
+    A seat wins if its return is above every other's, and loses if another's is above its own.
+    """
+    players = env.spec.players
+    if players == 1:
+        return play(env, policy, seed=seed, **options)
+    by_seat = []
+    for seat in range(players):
+        table = SeatPolicies([policy if each == seat else RandomPlayer() for each in range(players)])
+        by_seat.append(play(env, table, seed=seeding.derive(seed, "seat", seat), **options))
+    records = []
+    for games in zip(*by_seat, strict=True):
+        record = {
+            "episode_return": 0.0,
+            "episode_length": fmean(game["episode_length"] for game in games),
+            "cut": False,
+        }
+        for seat, game in enumerate(games):
+            others = [game.pop(f"seat_{each}_return") for each in range(players)]
+            own, prefix = others.pop(seat), f"seat_{seat}_"
+            record["episode_return"] += own / players
+            outcome = zip(SEAT_COLUMNS, (own, own > max(others), own < max(others)), strict=True)
+            record |= {prefix + name: value for name, value in outcome}
+            add_columns(record, {name: value for name, value in game.items() if name.startswith(prefix)}, "An observer")
+        records.append(record)
+    return records
+
+
+def built_in_columns(players: int) -> list[str]:
+    """Those of a summary to which no observer or evaluator has added."""
+    seats = [f"seat_{seat}_{name}" for seat in range(players) for name in SEAT_COLUMNS] if players > 1 else []
+    return [*(f"return_{name}" for name in _STATISTICS), "eval_episodes", "episodes_cut", "episode_length", *seats]
 
 
 def summarise(records: list[Record]) -> Record:
@@ -62,7 +103,7 @@ def summarise(records: list[Record]) -> Record:
     cut = sum(record["cut"] for record in records)
     if cut:
         notice_once("Some evaluation episodes ran to eval_max_steps and were cut there; episodes_cut counts them.")
-    summary: Record = {f"return_{name}": float(getattr(returns, name)()) for name in ("mean", "std", "min", "max")}
+    summary: Record = {f"return_{name}": float(getattr(returns, name)()) for name in _STATISTICS}
     summary |= {"eval_episodes": len(records), "episodes_cut": cut}
     numbers: dict[str, list[float]] = {}
     for record in records:

@@ -30,7 +30,7 @@ class Evaluator:
     def evaluate(self, env_steps: int, on_rows: Callable[[], None]) -> Record:
         assert self.env is not None
         seed = seeding.derive(self.config.seed, "evaluation", env_steps)
-        episodes = evaluate.play(
+        episodes = evaluate.judge(
             self.env,
             self.policy,
             episodes=self.config.eval_episodes,

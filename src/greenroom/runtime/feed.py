@@ -20,12 +20,12 @@ class Feed:
     """With `prefetch`, another thread reads the next batch while the learner works on this one.
 
     Items are drawn on the calling thread, and the read ends before replay changes again, so a run does not
-    depend on timing. On CUDA the batch goes through pinned memory, on a stream of its own.
+    depend on timing. A queue has no next batch to read. On CUDA the batch goes through pinned memory, on a stream of its own.
     """
 
     def __init__(self, replay: Replay, size: int, device: torch.device, *, prefetch: bool) -> None:
         self._replay, self._size, self._device = replay, size, device
-        self._reader = ThreadPoolExecutor(1, "greenroom-prefetch") if prefetch else None
+        self._reader = ThreadPoolExecutor(1, "greenroom-prefetch") if prefetch and not replay.is_queue else None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: Loaded | None = None
 
@@ -36,6 +36,12 @@ class Feed:
         with torch.cuda.stream(self._stream):
             pinned = nest.apply(lambda array: torch.from_numpy(array).pin_memory(), columns)
             return draw.ids, Batch(**nest.apply(lambda host: host.to(self._device, non_blocking=True), pinned))
+
+    def now(self, size: int) -> Loaded:
+        """A batch of any size, with nothing read ahead."""
+        ids, batch = self._load(self._replay.draw(size))
+        self._await_copy(batch)
+        return ids, batch
 
     def _await_copy(self, batch: Batch) -> None:
         if self._stream is not None:

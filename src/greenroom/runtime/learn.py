@@ -1,10 +1,13 @@
 """Joins one learner to one replay."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 
-from greenroom.core.protocols import Learner, Record
+from greenroom.core.protocols import Learner, Record, Update
+from greenroom.core.rows import Batch
 from greenroom.replay import Replay
 from greenroom.runtime.feed import Feed
 
@@ -24,17 +27,33 @@ class Learning:
         limiter.join(self.name)
         while self.replay.num_items and limiter.batches_due(self.name, self.round_size):
             with self.feed.next() as (ids, batch), torch.enable_grad():
-                metrics, priorities = self.learner.update(batch)
+                update = self.learner.update(batch)
             limiter.record_sample(self.name, self.round_size)
-            if priorities is not None and batch.probability is not None:
-                self.replay.update_priorities(ids, priorities.cpu().numpy())
-            self.updates += self.learner.updates_per_round
-            self._sums = {name: value + self._sums.get(name, 0.0) for name, value in metrics.items()}
-            self._rounds += 1
+            self._note(update, ids, batch)
 
-    def steps_before_first_update(self) -> float:
-        limiter = self.replay.limiter
-        return limiter.min_size + self.round_size / limiter.samples_per_insert
+    @property
+    def pretraining(self) -> bool:
+        return self.updates < self.learner.pretrain_updates
+
+    def pretrain(self) -> None:
+        """One round on demonstrations alone. The limiter hears nothing of it."""
+        learner = self.learner
+        ids, batch = self.feed.now(min(self.round_size, (learner.pretrain_updates - self.updates) * learner.batch_size))
+        with torch.enable_grad():
+            self._note(learner.update(batch), ids, batch)
+
+    def _note(self, update: Update, ids: np.ndarray, batch: Batch) -> None:
+        if update.priorities is not None and batch.probability is not None:
+            self.replay.update_priorities(ids, update.priorities.cpu().numpy())
+        self.updates += len(ids) // self.learner.batch_size
+        self._sums = {name: value + self._sums.get(name, 0.0) for name, value in update.metrics.items()}
+        self._rounds += 1
+
+    def steps_before_first_update(self, num_streams: int) -> int:
+        """At most. Episodes that end publish their items sooner."""
+        limiter, windows = self.replay.limiter, self.replay.windows
+        earning = math.ceil(self.round_size / limiter.samples_per_insert) * (windows.period or 1)
+        return limiter.min_size + earning + windows.steps * num_streams
 
     def take_metrics(self) -> Record:
         """Means since the last call, and the state of replay."""
@@ -42,7 +61,14 @@ class Learning:
         self._sums, self._rounds = {}, 0
         limiter = self.replay.limiter
         counts = {"replay_size": self.replay.size, "replay_bytes": self.replay.nbytes}
-        return {"updates": self.updates} | means | counts | {"inserts": limiter.inserts, "samples": limiter.samples}
+        counts |= {"inserts": limiter.inserts, "samples": limiter.samples}
+        ratio = {"samples_per_insert": limiter.samples / max(1, limiter.earning_inserts)}
+        return (
+            {"updates": self.updates}
+            | means
+            | counts
+            | ({"queue_depth": self.replay.num_items} if self.replay.is_queue else ratio)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         metrics = {"sums": self._sums, "rounds": self._rounds}

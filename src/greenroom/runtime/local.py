@@ -40,6 +40,7 @@ class LocalRunner:
         self._done_at = state["done_at"] if state else {"evaluation": -1, "video": 0, "log": 0, "checkpoint": 0}
         self._score: float | None = state["score"] if state else None
         self._checkpointed_at = time.monotonic()
+        self._saved = (self._steps, program.updates) if state else None
         self._activity = _WRITING
         self._watchdog = Watchdog(config.stall_seconds, self._describe)
 
@@ -61,6 +62,7 @@ class LocalRunner:
         return self._reporter.summary("finished" if self._stop.signal is None else "stopped")
 
     def _train(self) -> None:
+        self._pretrain()
         self._program.learn()  # learners earn samples from here on
         while True:
             self._periodic_work()
@@ -76,6 +78,21 @@ class LocalRunner:
                 self._reporter.episode(record)
         if self._done_at["evaluation"] < self._steps:
             self._evaluate()
+
+    def _pretrain(self) -> None:
+        program, period = self._program, self._config.log_every
+        while learnings := program.pretraining():
+            self._progress()
+            self._activity, before = _LEARNING, program.updates
+            learnings[0].pretrain()
+            self._activity = _WRITING
+            if program.updates // period > before // period:
+                self._log()
+            if self._checkpoint_is_overdue():
+                self._checkpoint()
+
+    def _checkpoint_is_overdue(self) -> bool:
+        return time.monotonic() - self._checkpointed_at >= self._config.checkpoint_every_seconds
 
     def _finished(self) -> bool:
         config = self._config
@@ -104,8 +121,7 @@ class LocalRunner:
             path = self._folder.videos / f"{self._steps:010d}.mp4"
             self._evaluator.film(path, self._evaluator.policy, self._progress)
             self._done_at["video"] = self._steps
-        overdue = time.monotonic() - self._checkpointed_at >= config.checkpoint_every_seconds
-        if overdue or self._due("checkpoint", config.checkpoint_every):
+        if self._checkpoint_is_overdue() or self._due("checkpoint", config.checkpoint_every):
             self._checkpoint()
 
     def _log(self) -> None:
@@ -136,7 +152,7 @@ class LocalRunner:
         self._require_finite()
         store, config = self._folder.checkpoints, self._config
         self._done_at["checkpoint"] = self._steps
-        if self._steps not in store.numbers():
+        if self._saved != (self._steps, self._program.updates):
             state = self._identity | {
                 "done_at": self._done_at,
                 "score": self._score,
@@ -144,6 +160,7 @@ class LocalRunner:
                 "logs": self._reporter.logs.position(),
             }
             store.save(self._steps, self._program.parts(with_replay=config.keep_replays > 0) | {"runner": state})
+            self._saved = (self._steps, self._program.updates)
             store.prune(keep=config.keep_checkpoints, keep_replays=config.keep_replays)
         self._evaluator.save_latest()
         self._checkpointed_at = time.monotonic()
@@ -151,7 +168,7 @@ class LocalRunner:
     def _salvage(self, error: Exception) -> None:
         """Saves what a failure left intact. Half an update is not, and a full disk takes nothing more."""
         with contextlib.suppress(OSError, RunError, InputError):
-            if self._steps and self._activity != _LEARNING and not is_disk_full(error):
+            if (self._steps or self._program.updates) and self._activity != _LEARNING and not is_disk_full(error):
                 self._checkpoint()
         with contextlib.suppress(Exception):  # the first error is the one to report
             self._log_remainder()

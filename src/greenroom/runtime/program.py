@@ -6,7 +6,7 @@ from typing import Any
 
 from greenroom.core import seeding
 from greenroom.core.protocols import Record
-from greenroom.replay import Replay
+from greenroom.replay import MixedReplay, Replay
 from greenroom.runs.checkpoints import REPLAY
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.learn import Learning
@@ -28,6 +28,12 @@ class Program:
         for learning in self.learnings.values():
             learning.catch_up()
 
+    def pretraining(self) -> list[Learning]:
+        return [learning for learning in self.learnings.values() if learning.pretraining]
+
+    def _mixed(self) -> dict[str, MixedReplay]:
+        return {name: replay for name, replay in self.replays.items() if isinstance(replay, MixedReplay)}
+
     def take_metrics(self) -> Record:
         """With several learners, each one's columns carry its name."""
         return {
@@ -42,6 +48,8 @@ class Program:
             "learners": {name: learning.state_dict() for name, learning in self.learnings.items()},
             "generators": seeding.global_state(),
         }
+        if mixed := self._mixed():  # in every checkpoint, so that a run never needs their source again
+            parts["demonstrations"] = {name: replay.demonstrations_state() for name, replay in mixed.items()}
         if with_replay:
             parts[REPLAY] = {
                 "replays": {name: replay.state_dict() for name, replay in self.replays.items()},
@@ -52,6 +60,8 @@ class Program:
     def load_parts(self, parts: dict[str, Any]) -> None:
         for name, learning in self.learnings.items():
             learning.load_state_dict(parts["learners"][name])
+        for name, mixed in self._mixed().items():
+            mixed.load_demonstrations(parts["demonstrations"][name])
         if saved := parts.get(REPLAY):
             for name, replay in self.replays.items():
                 replay.load_state_dict(saved["replays"][name])
@@ -61,4 +71,6 @@ class Program:
             log.warning("This checkpoint holds no replay, so replay starts empty and warms up again.")
         if not self.collector.load_state_dict(parts["collector"], continue_episodes=bool(saved)):
             log.info("The episodes that were under way end as truncations, and new ones begin.")
+            for replay in self.replays.values():
+                replay.cut()
         seeding.restore_globals(parts["generators"])

@@ -73,7 +73,9 @@ class Reporter:
             return
         status: Record = {"steps": self._steps}
         limiters = [replay.limiter for replay in self._program.replays.values()]
-        if warming := [limiter.steps / limiter.min_size for limiter in limiters if not limiter.warm]:
+        if pretraining := self._program.pretraining():
+            status["pre-training"] = f"{pretraining[0].updates / pretraining[0].learner.pretrain_updates:.0%}"
+        elif warming := [limiter.steps / limiter.min_size for limiter in limiters if not limiter.warm]:
             status["warm-up"] = f"{min(warming):.0%}"
         if self._recent_returns:
             status["train"] = fmean(self._recent_returns)

@@ -4,16 +4,18 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from greenroom.agents.definition import Budget, Compute, Mode
+from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
 from greenroom.agents.dqn.config import PRESETS, DQNConfig
 from greenroom.agents.dqn.defaults import with_defaults
 from greenroom.agents.dqn.learner import DQNLearner
 from greenroom.agents.dqn.networks import QNetwork
 from greenroom.agents.dqn.policy import DQNPolicy
+from greenroom.agents.exploration import Explorer
+from greenroom.agents.off_policy import make_replay
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, count_actions
-from greenroom.replay import Prioritized, RateLimiter, Replay, Uniform
+from greenroom.replay import Replay, Windows
 
 
 class DQNAgent:
@@ -27,42 +29,41 @@ class DQNAgent:
         "loss": "a function from Transitions to each item's loss and priority",
         "exploration": "a function from (values, legal, env_steps, rng) to actions",
     }
+    default_num_envs: ClassVar[int] = 1
 
     def __init__(self, spec: EnvironmentSpec, config: DQNConfig, budget: Budget, parts: Mapping[str, Any]) -> None:
         count_actions(spec.actions, "DQN")
+        custom = has_custom_network(parts)
         if "network" in parts:
-            if "torso" in parts:
-                raise InputError("Give network or torso, not both: a network includes its torso.")
             if config.noisy is True:
                 raise InputError("noisy needs the built-in head. Pass your module as torso, or turn noisy off.")
             config = dataclasses.replace(config, dueling=False)  # the head is the user's too
         self.spec = spec
-        self.config = with_defaults(config, spec, budget, custom="network" in parts or "torso" in parts)
-        self._parts = parts
+        self.config = with_defaults(config, spec, budget, custom)
+        self._parts, self._demonstrations = parts, budget.demonstrations
 
     def make_network(self, compute: Compute) -> QNetwork:
         network, torso = self._parts.get("network"), self._parts.get("torso")
         return QNetwork(self.spec, self.config, compute, network=network, torso=torso)
 
     def make_policy(self, network: QNetwork, mode: Mode) -> DQNPolicy:
-        return DQNPolicy(network, self.config, mode=mode, exploration=self._parts.get("exploration"))
+        explorer = Explorer(self.config, mode, self.spec.players, self._parts.get("exploration"))
+        return DQNPolicy(network, explorer, noisy=mode == "train")
 
     def make_replay(self, seed: int) -> Replay:
-        config = self.config
-        return Replay(
-            self.spec,
-            capacity=config.max_replay_size,
-            window=config.n_step + 1,
-            ends_only=True,
-            selector=Prioritized(config.priority_exponent) if config.prioritized else Uniform(),
-            limiter=RateLimiter(
-                min_size=config.min_replay_size,
-                samples_per_insert=config.samples_per_insert,
-                batch_size=config.batch_size,
-            ),
-            seed=seed,
-        )
+        config, n = self.config, self.config.n_step
+        if config.pretrain_updates and not self._demonstrations:
+            raise InputError("pretrain_updates is set, but there are no demonstrations. Give --demonstrations PATH.")
+        windows = Windows(steps=n, observed=(0, 1, n) if self._demonstrations else (0, n))
+        return make_replay(self.spec, config, windows, demonstrations=self._demonstrations, seed=seed)
 
     def make_learner(self, network: QNetwork, compute: Compute, seed: int) -> DQNLearner:
-        loss, optimizer = self._parts.get("loss"), self._parts.get("optimizer")
-        return DQNLearner(network, self.config, compute, seed=seed, loss=loss, optimizer=optimizer)
+        return DQNLearner(
+            network,
+            self.config,
+            compute,
+            seed=seed,
+            demonstrations=self._demonstrations,
+            loss=self._parts.get("loss"),
+            optimizer=self._parts.get("optimizer"),
+        )

@@ -3,66 +3,39 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from greenroom.core.settings import (
-    Count,
-    Counts,
-    Fraction,
-    Natural,
-    NonNegative,
-    Positive,
-    Real,
-    Settings,
-    setting,
-)
+from greenroom.agents.defaults import NATURE_CONVOLUTIONS, SMALL_CONVOLUTIONS
+from greenroom.agents.settings import EpsilonSettings, ReplaySettings, TorsoSettings
+from greenroom.core.settings import Count, Natural, NonNegative, Positive, Real, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(Settings):
+class DQNConfig(TorsoSettings, EpsilonSettings, ReplaySettings):
     """A value that is left out comes from the preset, or else from the environment and the budget."""
 
-    discount: Fraction = setting("gamma")
     n_step: Count = setting("rewards summed before bootstrapping", fixed=True)
     double: bool = setting("the online network chooses the next action")
     td_loss: Literal["huber", "squared"] = setting("loss on the error of a scalar head")
-    reward_clip: Positive | None = setting("bound on each reward in the loss; logs are never clipped")
     target_update_period: Count = setting("updates between copies to the target network")
-
-    learning_rate: NonNegative = setting("Adam's step size")
-    adam_epsilon: Positive = setting("Adam's epsilon")
-    max_gradient_norm: Positive | None = setting("limit on the global gradient norm")
-    batch_size: Count = setting("items per update")
-    samples_per_insert: Positive = setting("items learned from per step collected")
     updates_per_round: Count = setting("updates made in a row, from batches that are drawn together")
 
-    min_replay_size: Count = setting("steps collected before learning starts")
-    max_replay_size: Count = setting("steps that replay holds")
-    prioritized: bool = setting("sample in proportion to each item's error", fixed=True)
-    priority_exponent: NonNegative = setting("alpha", fixed=True)
-    importance_exponent: Fraction = setting("beta, at the start")
-    importance_anneal_updates: Count | None = setting("updates over which beta rises to 1")
-
-    epsilon_start: Fraction = setting("chance of a random action at step 0")
-    epsilon_end: Fraction = setting("chance of a random action after the decay")
-    epsilon_decay_steps: Natural = setting("steps of linear decay; 0 keeps epsilon_end throughout")
-    eval_epsilon: Fraction = setting("chance of a random action in evaluation")
     noisy: bool = setting("explore through noisy dense layers", fixed=True)
     noisy_sigma: Positive = setting("their initial noise scale", fixed=True)
-
-    hidden_sizes: Counts = setting("widths of the dense layers", fixed=True)
-    conv_filters: Counts = setting("filters of each convolution on images", fixed=True)
-    conv_kernels: Counts = setting("kernel size of each convolution", fixed=True)
-    conv_strides: Counts = setting("stride of each convolution", fixed=True)
-    center_images: bool = setting("subtract the mean image of warm-up, and amplify the rest", fixed=True)
     dueling: bool = setting("separate streams for value and advantages", fixed=True)
     head: Literal["scalar", "c51", "quantile"] = setting("what is learned for each action", fixed=True)
     num_atoms: Count = setting("atoms of a c51 head", fixed=True)
     min_value: Real = setting("lowest atom of a c51 head", fixed=True)
     max_value: Real = setting("highest atom of a c51 head", fixed=True)
     num_quantiles: Count = setting("quantiles of a quantile head", fixed=True)
+    log_rewards: bool = setting("learn from sign(r) * ln(1 + |r|), after any clipping")
 
+    pretrain_updates: Natural = setting("updates on demonstrations alone, before the first step", fixed=True)
+    margin: NonNegative = setting("with demonstrations: the lead that a demonstrated action should have")
+    margin_weight: NonNegative = setting("with demonstrations: weight of the margin loss")
+    n_step_weight: NonNegative = setting("with demonstrations: weight of the n-step loss beside the one-step loss")
+    l2_weight: NonNegative = setting("with demonstrations: weight of the squared parameters")
+    demonstration_priority_bonus: NonNegative = setting("with demonstrations: added to their priorities")
+    agent_priority_bonus: NonNegative = setting("with demonstrations: added to the other items' priorities")
 
-NATURE_CONVOLUTIONS = {"conv_filters": (32, 64, 64), "conv_kernels": (8, 4, 3), "conv_strides": (4, 2, 1)}
-SMALL_CONVOLUTIONS = {"conv_filters": (16, 32), "conv_kernels": (8, 4), "conv_strides": (4, 2)}
 
 _PUBLISHED: dict[str, Any] = NATURE_CONVOLUTIONS | {
     "hidden_sizes": (512,),
@@ -97,6 +70,16 @@ CPU_RECIPE: dict[str, Any] = SMALL_CONVOLUTIONS | {
     "learning_rate": 5e-4,
     "target_update_period": 250,
     "epsilon_end": 0.02,
+}
+
+# Hester et al. (2018). A run with demonstrations defaults to these.
+DQFD: dict[str, Any] = {
+    "prioritized": True,
+    "priority_exponent": 0.4,
+    "importance_exponent": 0.6,
+    "importance_anneal_updates": None,
+    "epsilon_end": 0.01,
+    "epsilon_decay_steps": 0,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -143,6 +126,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "prioritized": True,
         "priority_exponent": 0.5,
         "importance_exponent": 0.4,
+    },
+    "dqfd": _PAPER
+    | DQFD
+    | {
+        "n_step": 10,
+        "double": True,
+        "td_loss": "huber",
+        "target_update_period": 10_000,
+        "pretrain_updates": 750_000,
+        "reward_clip": None,
+        "log_rewards": True,
     },
     "cpu": CPU_RECIPE | {"min_replay_size": 10_000, "max_replay_size": 100_000, "epsilon_decay_steps": 50_000},
 }

@@ -9,10 +9,21 @@ from greenroom.agents.definition import Compute
 from greenroom.agents.dqn.config import DQNConfig
 from greenroom.agents.dqn.loss import Loss, Transitions, built_in_loss, scalar_loss
 from greenroom.agents.dqn.networks import QNetwork
-from greenroom.core.errors import InputError
+from greenroom.agents.off_policy import require_losses_and_priorities
 from greenroom.core.nest import Nest
 from greenroom.losses.value import greedy, of_action, td_error
 from greenroom.networks.dense_backprop import DenseBackprop
+
+
+class Shown(NamedTuple):
+    """What learning from demonstrations also needs of each item: its first step alone, and where it came from."""
+
+    end: Nest
+    reward: Tensor
+    discount: Tensor
+    legal: Tensor | None  # at that end
+    start_legal: Tensor | None
+    demonstration: Tensor
 
 
 class Items(NamedTuple):
@@ -25,6 +36,7 @@ class Items(NamedTuple):
     discount: Tensor
     legal: Tensor | None  # at the end
     probability: Tensor | None
+    shown: Shown | None
 
 
 class Outcome(NamedTuple):
@@ -41,22 +53,25 @@ class Autograd:
 
     def __call__(self, items: Items, next_output: Tensor, weights: Tensor | None) -> Outcome:
         network = self._network
-        with torch.no_grad():
-            next_action = greedy(network.values(network(items.end) if self._double else next_output), items.legal)
+        next_action = self._next_action(items.end, next_output, items.legal)
         if network.custom:
             network.train()  # dropout and batch norm act on this pass alone
         output = network(items.start)
         if network.custom:
             network.eval()
         transitions = Transitions(output, items.action, items.reward, items.discount, next_output, next_action)
-        result = self._loss(transitions)
-        if not isinstance(result, tuple) or [part.shape for part in result] != [items.reward.shape] * 2:
-            raise InputError(f"loss must return two tensors of shape [{len(output)}]: losses and priorities.")
-        losses, priorities = result
+        losses, priorities = self._losses(items, transitions)
         for parameter in self._parameters:
             parameter.grad = None
         (losses if weights is None else losses * weights).mean().backward()
         return Outcome(transitions, losses.detach(), priorities.detach())
+
+    @torch.no_grad()
+    def _next_action(self, end: Nest, next_output: Tensor, legal: Tensor | None) -> Tensor:
+        return greedy(self._network.values(self._network(end) if self._double else next_output), legal)
+
+    def _losses(self, items: Items, transitions: Transitions) -> tuple[Tensor, Tensor]:
+        return require_losses_and_priorities(self._loss(transitions), len(items.action))
 
 
 class Dense:

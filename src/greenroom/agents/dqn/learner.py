@@ -1,6 +1,5 @@
 """Turns batches of n-step windows into updates of the Q-network."""
 
-import copy
 import logging
 from typing import Any
 
@@ -10,16 +9,16 @@ from torch import Tensor
 
 from greenroom.agents.definition import Compute
 from greenroom.agents.dqn.config import DQNConfig
-from greenroom.agents.dqn.gradients import Items, Outcome, gradients_for
+from greenroom.agents.dqn.dqfd import DQfD
+from greenroom.agents.dqn.gradients import Items, Outcome, Shown, gradients_for
 from greenroom.agents.dqn.loss import Loss, Transitions
 from greenroom.agents.dqn.networks import QNetwork
-from greenroom.agents.exploration import linear
+from greenroom.agents.off_policy import sample_weights
 from greenroom.core import nest
 from greenroom.core.nest import Nest
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.returns import n_step_return
-from greenroom.losses.value import importance_weights
 from greenroom.networks.custom import load_weights
 from greenroom.networks.noisy import set_noise
 from greenroom.networks.optimizers import GradientStep, OptimizerFactory
@@ -35,16 +34,22 @@ class DQNLearner:
         compute: Compute,
         *,
         seed: int,
+        demonstrations: bool = False,
         loss: Loss | None = None,
         optimizer: OptimizerFactory | None = None,
     ) -> None:
         self.batch_size = config.batch_size
         self.updates_per_round = config.updates_per_round
+        self.pretrain_updates = config.pretrain_updates
         self._config = config
         self._online = network
         set_noise(network.noisy_layers, None)
-        self._target = copy.deepcopy(network).requires_grad_(False)
-        self._gradients = gradients_for(network, config, compute, loss)
+        self._target = compute.frozen_copy(network)
+        self._gradients = (
+            DQfD(network, self._target, config, loss)
+            if demonstrations
+            else gradients_for(network, config, compute, loss)
+        )
         self._rng = np.random.default_rng(seed)
         self._warned_of_support = False
         self._step = GradientStep(
@@ -66,31 +71,39 @@ class DQNLearner:
             batch = arrange(list(leaves))
             next_outputs = next_outputs or self._target_outputs(items.end, done * size)
             set_noise(self._online.noisy_layers, self._rng)
-            outcome = self._gradients(batch, next_outputs.pop(0), self._importance(batch.probability))
+            weights = sample_weights(config, batch.probability, self._step.steps)
+            outcome = self._gradients(batch, next_outputs.pop(0), weights)
             norm = self._step()
             priorities.append(outcome.priorities)
             if self._step.steps % config.target_update_period == 0:
                 self._copy_to_target()
                 self._check_support(outcome.transitions)
-        return Update(self._metrics(outcome, norm), torch.cat(priorities))
+        return Update(self._metrics(batch, outcome, norm), torch.cat(priorities))
 
     def _items(self, batches: Batch) -> Items:
         start = nest.apply(lambda leaf: leaf[:, 0], batches.observation)
-        end = nest.apply(lambda leaf: leaf[:, -1], batches.observation)
         encode, clip = self._online.inputs, self._config.reward_clip
         if self._step.steps == 0:
             encode.fit(start)
             self._copy_to_target()  # the weights may have been loaded from another run since construction
-        reward, discount = n_step_return(
-            reward=batches.reward if clip is None else batches.reward.clamp(-clip, clip),
-            discount=batches.discount,
-            valid=batches.valid,
-            gamma=self._config.discount,
-        )
-        legal = None if batches.legal is None else batches.legal[:, -1]
-        if legal is not None:
-            discount = discount * legal.any(-1)  # no move left, so nothing to bootstrap from
-        return Items(encode(start), encode(end), batches.action[:, 0], reward, discount, legal, batches.probability)
+        rewards = batches.reward if clip is None else batches.reward.clamp(-clip, clip)
+        if self._config.log_rewards:
+            rewards = rewards.abs().log1p().copysign(rewards)
+
+        def ahead(observed: int, rows: slice) -> tuple[Nest, Tensor, Tensor, Tensor | None]:
+            columns = {"reward": rewards, "discount": batches.discount, "valid": batches.valid}
+            reward, discount = n_step_return(**{k: v[:, rows] for k, v in columns.items()}, gamma=self._config.discount)
+            legal = None if batches.legal is None else batches.legal[:, rows][:, -1]
+            if legal is not None:
+                discount = discount * legal.any(-1)  # no move left, so nothing to bootstrap from
+            return encode(nest.apply(lambda leaf: leaf[:, observed], batches.observation)), reward, discount, legal
+
+        shown = None
+        if batches.demonstration is not None:
+            start_legal = None if batches.legal is None else batches.legal[:, 0]
+            shown = Shown(*ahead(1, slice(2)), start_legal, batches.demonstration)
+        end, reward, discount, legal = ahead(-1, slice(None))
+        return Items(encode(start), end, batches.action[:, 0], reward, discount, legal, batches.probability, shown)
 
     @torch.no_grad()
     def _target_outputs(self, ends: Nest, first: int) -> list[Tensor]:
@@ -101,19 +114,13 @@ class DQNLearner:
         output = self._target(nest.apply(lambda leaf: leaf[first : first + batches * self.batch_size], ends))
         return list(output.split(self.batch_size))
 
-    def _importance(self, probability: Tensor | None) -> Tensor | None:
-        if probability is None:
-            return None
-        beta, duration = self._config.importance_exponent, self._config.importance_anneal_updates
-        if duration is not None:
-            beta = linear(beta, 1.0, self._step.steps, duration)
-        return importance_weights(probability, beta)
-
     @torch.no_grad()
-    def _metrics(self, outcome: Outcome, norm: Tensor | None) -> dict[str, Tensor]:
+    def _metrics(self, items: Items, outcome: Outcome, norm: Tensor | None) -> dict[str, Tensor]:
         """Of a round's last update."""
         best = self._online.values(outcome.transitions.output).amax(1)
         metrics = {"loss": outcome.losses.mean(), "priority": outcome.priorities.mean(), "q_value": best.mean()}
+        if items.shown is not None:
+            metrics["demonstration_share"] = items.shown.demonstration.float().mean()
         return metrics if norm is None else metrics | {"gradient_norm": norm}
 
     def _check_support(self, step: Transitions) -> None:

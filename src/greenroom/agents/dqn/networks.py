@@ -1,5 +1,6 @@
 """DQN's network: built in, with the user's torso, or wholly the user's."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from greenroom.networks.custom import as_module, probe
 from greenroom.networks.heads import QHead
 from greenroom.networks.inputs import Inputs
 from greenroom.networks.noisy import noisy_layers
-from greenroom.networks.torsos import NestTorso
+from greenroom.networks.torsos import ConvTorso, NestTorso
 
 
 class QNetwork(nn.Module):
@@ -36,8 +37,8 @@ class QNetwork(nn.Module):
             self.body = as_module(network, spec, "network")
             self._check_output(probe(self.body, self.inputs, "network"), outputs, config.head)
         else:
-            layers = list(zip(config.conv_filters, config.conv_kernels, config.conv_strides, strict=True))
-            self.body = NestTorso(spec.observations, layers) if torso is None else as_module(torso, spec, "torso")
+            images = partial(ConvTorso, convolutions=config.convolutions())
+            self.body = NestTorso(spec.observations, images) if torso is None else as_module(torso, spec, "torso")
             self.head = QHead(
                 probe(self.body, self.inputs, "torso")[0].numel(),
                 config.hidden_sizes,
@@ -49,10 +50,7 @@ class QNetwork(nn.Module):
         atoms = torch.linspace(config.min_value, config.max_value, outputs) if config.head == "c51" else None
         self.register_buffer("atoms", atoms)
         self.noisy_layers = noisy_layers(self)
-        self.to(compute.device).eval()
-        if compute.channels_last:
-            self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            self.inputs.use_channels_last()
+        compute.place(self, self.inputs)
 
     def _check_output(self, output: Tensor, outputs: int, head: str) -> None:
         expected = [self.num_actions] if outputs == 1 else [self.num_actions, outputs]

@@ -1,0 +1,67 @@
+"""Defaults that several agents choose in the same way, from the environment's spec and the step budget."""
+
+from typing import Any, Literal, TypeVar
+
+from greenroom.agents.definition import Budget
+from greenroom.agents.settings import MemorySettings, ReplaySettings, TorsoSettings
+from greenroom.core.errors import InputError
+from greenroom.core.specs import EnvironmentSpec, GameScore, has_large_images, image_layouts
+
+NATURE_CONVOLUTIONS = {"conv_filters": (32, 64, 64), "conv_kernels": (8, 4, 3), "conv_strides": (4, 2, 1)}
+SMALL_CONVOLUTIONS = {"conv_filters": (16, 32), "conv_kernels": (8, 4), "conv_strides": (4, 2)}
+
+_LONG_RUN_STEPS = 2_000_000  # beyond this, a larger network and a slower schedule repay their cost
+
+Scale = Literal["small inputs", "images", "long run on images"]
+Torso = TypeVar("Torso", bound=TorsoSettings)
+Memory = TypeVar("Memory", bound=MemorySettings)
+
+
+def scale_of(spec: EnvironmentSpec, budget: Budget) -> Scale:
+    if not has_large_images(spec.observations):
+        return "small inputs"
+    return "images" if budget.horizon(spec) <= _LONG_RUN_STEPS else "long run on images"
+
+
+def is_arcade(spec: EnvironmentSpec) -> bool:
+    return isinstance(spec.rewards, GameScore)
+
+
+def with_convolutions(config: Torso, spec: EnvironmentSpec, budget: Budget) -> Torso:
+    """All images share one design, so the smallest decides."""
+    scale = scale_of(spec, budget)
+    side = min((min(each.height, each.width) for each in image_layouts(spec.observations)), default=0)
+    if side >= 36:
+        config = config.fill(**SMALL_CONVOLUTIONS if scale == "images" else NATURE_CONVOLUTIONS)
+    elif side >= 16 or scale != "small inputs":
+        config = config.fill(conv_filters=(16, 32), conv_kernels=(4, 3), conv_strides=(2, 2))
+    else:
+        config = config.fill(conv_filters=(16,), conv_kernels=(3,), conv_strides=(1,))
+    if not len(config.conv_filters) == len(config.conv_kernels) == len(config.conv_strides):
+        raise InputError(
+            f"conv_filters {config.conv_filters}, conv_kernels {config.conv_kernels} and conv_strides "
+            f"{config.conv_strides} must each have one value per layer. Give all three."
+        )
+    return config
+
+
+def with_torso(config: Memory, spec: EnvironmentSpec, budget: Budget) -> Memory:
+    config = config.fill(torso_type="conv", residual_norm=False)
+    return with_convolutions(config.fill(**NATURE_CONVOLUTIONS if config.torso_type == "nature" else {}), spec, budget)
+
+
+def replay_sizes(config: ReplaySettings, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
+    horizon, large, given = budget.horizon(spec), has_large_images(spec.observations), config.given()
+    warm_up = min(horizon // (10 * spec.players), 10_000 if large else 1_000, given.get("max_replay_size", horizon))
+    warm_up = given.get("min_replay_size", max(1, warm_up))
+    kept = min(max(horizon // 10, 100_000) if large else max(horizon, 100_000), 1_000_000)
+    return {"min_replay_size": warm_up, "max_replay_size": max(kept, warm_up)}
+
+
+def epsilons(spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
+    horizon = budget.horizon(spec)
+    return {
+        "epsilon_start": 1,
+        "epsilon_decay_steps": min(horizon // 5, max(50_000, horizon // 20), 1_000_000),
+        "eval_epsilon": 0.001 if is_arcade(spec) else 0,
+    }

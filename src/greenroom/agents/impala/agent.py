@@ -1,0 +1,77 @@
+"""Puts IMPALA's parts together."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.agents import recurrent
+from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
+from greenroom.agents.impala.config import PRESETS, IMPALAConfig
+from greenroom.agents.impala.defaults import with_defaults
+from greenroom.agents.impala.learner import IMPALALearner
+from greenroom.agents.impala.policy import IMPALAPolicy
+from greenroom.core.errors import InputError
+from greenroom.core.settings import Settings
+from greenroom.core.specs import EnvironmentSpec, count_actions
+from greenroom.networks.custom import describe_output
+from greenroom.networks.sequence import SequenceNetwork
+from greenroom.networks.torsos import dense_layers
+from greenroom.replay import ConsumeOnce, QueueLimiter, Replay, Windows
+
+
+class IMPALAAgent:
+    name: ClassVar[str] = "impala"
+    config_type: ClassVar[type[Settings]] = IMPALAConfig
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
+    code_settings: ClassVar[Mapping[str, str]] = {
+        "network": "the whole network, whose output is (logits, value): a module, or a function from the spec to one",
+        "torso": "the network up to its features; the memory and the heads are added",
+        "optimizer": "a function from parameters to a torch.optim.Optimizer",
+        "loss": "a function from Unrolls to each step's loss",
+    }
+    default_num_envs: ClassVar[int] = 16
+
+    def __init__(self, spec: EnvironmentSpec, config: IMPALAConfig, budget: Budget, parts: Mapping[str, Any]) -> None:
+        self._actions = count_actions(spec.actions, "IMPALA")
+        self.spec = spec
+        self.config = with_defaults(config, spec, budget, has_custom_network(parts))
+        self._parts = parts
+
+    def make_network(self, compute: Compute) -> SequenceNetwork:
+        """Its output is the logits, and then the value."""
+        return recurrent.make_network(self.spec, self.config, compute, self._parts, head=self._head, join=self._join)
+
+    def _head(self, features: int) -> nn.Module:
+        sizes = self.config.head_sizes
+        return nn.Sequential(*dense_layers(features, sizes), nn.Linear((features, *sizes)[-1], self._actions + 1))
+
+    def _join(self, output: Any) -> Tensor:
+        match output:
+            case (Tensor() as logits, Tensor() as value) if (
+                logits.shape[-1] == self._actions and value.numel() * self._actions == logits.numel()
+            ):
+                return torch.cat([logits, value.reshape(*logits.shape[:-1], 1)], -1)
+        raise InputError(
+            f"The network's output is {describe_output(output)}, but IMPALA needs (logits, value), with "
+            f"{self._actions} logits and one value for each observation. To have the heads added, pass it as torso."
+        )
+
+    def make_policy(self, network: SequenceNetwork, mode: Mode) -> IMPALAPolicy:
+        return IMPALAPolicy(network, sample=mode == "train" or self.config.eval_sampling)
+
+    def make_replay(self, seed: int) -> Replay:
+        config = self.config
+        return Replay(
+            self.spec,
+            capacity=(config.queue_size + config.batch_size) * config.unroll_length,
+            windows=Windows(steps=config.unroll_length, period=config.sequence_period),
+            selector=ConsumeOnce(),
+            limiter=QueueLimiter(size=config.queue_size),
+            seed=seed,
+        )
+
+    def make_learner(self, network: SequenceNetwork, compute: Compute, seed: int) -> IMPALALearner:
+        loss, optimizer = self._parts.get("loss"), self._parts.get("optimizer")
+        return IMPALALearner(network, self.config, compute, loss=loss, optimizer=optimizer)

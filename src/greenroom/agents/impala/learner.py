@@ -1,0 +1,109 @@
+"""Turns batches of unrolls into updates of the policy and its value."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenroom.agents import recurrent
+from greenroom.agents.definition import Compute
+from greenroom.agents.impala.config import IMPALAConfig
+from greenroom.agents.impala.loss import Loss, Unrolls, step_terms
+from greenroom.agents.impala.policy import ENV_STEPS, LOG_MU
+from greenroom.core.errors import InputError
+from greenroom.core.protocols import Update
+from greenroom.core.rows import Batch
+from greenroom.losses.policy import log_policy
+from greenroom.networks.custom import describe_output, load_weights
+from greenroom.networks.optimizers import GradientStep, OptimizerFactory
+from greenroom.networks.sequence import SequenceNetwork
+
+
+class IMPALALearner:
+    updates_per_round = 1
+    pretrain_updates = 0
+
+    def __init__(
+        self,
+        network: SequenceNetwork,
+        config: IMPALAConfig,
+        compute: Compute,
+        *,
+        loss: Loss | None = None,
+        optimizer: OptimizerFactory | None = None,
+    ) -> None:
+        self.batch_size = config.batch_size
+        self._network, self._config, self._loss = network, config, loss
+        if optimizer is None and config.optimizer_type == "rmsprop":
+            optimizer = partial(
+                torch.optim.RMSprop, lr=config.learning_rate, alpha=config.adam_beta2, eps=config.rmsprop_epsilon
+            )
+        self._step = GradientStep(
+            network.parameters(),
+            learning_rate=config.learning_rate,
+            adam_epsilon=config.adam_epsilon,
+            betas=(config.adam_beta1, config.adam_beta2),
+            max_norm=config.max_gradient_norm,
+            fused=compute.fused_optimizer,
+            factory=optimizer,
+        )
+
+    def update(self, batches: Batch) -> Update:
+        config, network, batch = self._config, self._network, recurrent.without_idle_rows(batches)
+        if self._step.steps == 0:
+            recurrent.fit_inputs(network, batch)
+        unrolls, valid = self._unroll(batch), batch.valid[:, 1:]
+        terms = step_terms(unrolls, config)
+        if self._loss is not None:
+            terms["loss"] = self._loss(unrolls)
+            if getattr(terms["loss"], "shape", None) != valid.shape:
+                raise InputError(
+                    f"loss must return a tensor of shape {list(valid.shape)}, not {describe_output(terms['loss'])}."
+                )
+        total = torch.where(valid, terms["loss"], 0.0).sum()
+        self._step.backward(total if config.loss_reduction == "sum" else total / valid.sum())
+
+        with torch.no_grad():
+            means = torch.where(valid, torch.stack(list(terms.values())), 0.0).sum((1, 2)) / valid.sum()
+            metrics = dict(zip(terms, means, strict=True))
+            factor = self._rate_factor(batch)
+            metrics["learning_rate"] = torch.tensor(config.learning_rate * factor)
+            metrics["policy_lag"] = recurrent.policy_lag(network, batch, 0)
+            metrics["gradient_norm"] = self._step.measured(factor)
+            metrics["parameter_norm"] = self._step.parameter_norm()
+        network.version = self._step.steps
+        return Update(metrics, None)
+
+    def _unroll(self, batch: Batch) -> Unrolls:
+        network, clip = self._network, self._config.reward_clip
+        with recurrent.training_mode(network):
+            output, _ = network(recurrent.steps_of(network, batch, slice(None)), recurrent.start_state(network, batch))
+        discount = self._config.discount * batch.discount
+        return Unrolls(
+            log_pi=log_policy(output[..., :-1], batch.legal),
+            value=output[..., -1],
+            log_mu=batch.extras[LOG_MU],
+            action=batch.action,
+            reward=batch.reward if clip is None else batch.reward.clamp(-clip, clip),
+            discount=discount if batch.legal is None else discount * batch.legal.any(-1),  # no move, no value
+            valid=batch.valid,
+        )
+
+    def _rate_factor(self, batch: Batch) -> float:
+        """By the steps that the run had taken. Counting updates would end early where episodes cut unrolls short."""
+        config = self._config
+        if not config.learning_rate_decay:
+            return 1.0
+        return max(0.0, 1 - int(batch.extras[ENV_STEPS].max()) / config.learning_rate_decay_steps)
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._network.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"online": self.weights(), "optimizer": self._step.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_weights(self._network, state["online"])
+        self._step.load_state_dict(state["optimizer"])
+        self._network.version = self._step.steps

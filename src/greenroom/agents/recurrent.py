@@ -1,0 +1,140 @@
+"""What the agents that learn from sequences have in common: building, stepping and unrolling their network."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from greenroom.agents.definition import Compute
+from greenroom.agents.settings import MemorySettings
+from greenroom.core import nest
+from greenroom.core.protocols import PREVIOUS_ACTION, PolicyState
+from greenroom.core.rows import Batch, Extras, Rows
+from greenroom.core.specs import EnvironmentSpec, ImageLayout, count_actions
+from greenroom.networks.custom import as_module, probe
+from greenroom.networks.inputs import Inputs, to_tensors
+from greenroom.networks.residual import ResidualTorso
+from greenroom.networks.sequence import Composed, Custom, SequenceNetwork, Steps
+from greenroom.networks.torsos import ConvTorso, Flatten, NestTorso, dense_layers
+from greenroom.replay import STATE
+
+VERSION = "version"  # the extra that says which weights chose an action
+
+
+def make_network(
+    spec: EnvironmentSpec,
+    config: MemorySettings,
+    compute: Compute,
+    parts: Mapping[str, Any],
+    *,
+    head: Callable[[int], nn.Module],
+    join: Callable[[Any], Tensor],
+) -> SequenceNetwork:
+    """`head` builds the layers after the memory. `join` gives a user's whole network's output the same form."""
+    inputs = Inputs(spec.observations, center_images=config.center_images)
+    network: SequenceNetwork
+    if "network" in parts:
+        network = Custom(inputs, as_module(parts["network"], spec, "network"), join, compute.device)
+    else:
+        custom = "torso" in parts
+        torso = as_module(parts["torso"], spec, "torso") if custom else NestTorso(spec.observations, _images(config))
+        features = probe(torso, inputs, "torso")[0].numel()
+        network = Composed(
+            inputs,
+            nn.Sequential(torso, Flatten(), *dense_layers(features, config.hidden_sizes)),
+            features=(features, *config.hidden_sizes)[-1],
+            actions=count_actions(spec.actions, "This agent"),
+            memory=config.memory,
+            memory_size=config.memory_size,
+            head=head,
+            custom=custom,
+            bfloat16=compute.bfloat16,
+        )
+    compute.place(network, inputs)
+    return network
+
+
+def _images(config: MemorySettings) -> Callable[[ImageLayout], nn.Module]:
+    if config.torso_type == "mlp":
+        return lambda _: Flatten()
+    if config.torso_type == "residual":
+        return partial(ResidualTorso, norm=config.residual_norm)
+    return partial(ConvTorso, convolutions=config.convolutions())
+
+
+class SequencePolicy:
+    """Steps the network, and keeps each stream's state and previous action. A subclass chooses the actions."""
+
+    def __init__(self, network: SequenceNetwork) -> None:
+        self._network = network
+        self._initial = network.initial_state.numpy(force=True)
+        self.reads_reward = network.has_memory
+
+    def initial_memory(self, num_streams: int) -> dict[str, Any]:
+        return {STATE: self._initial.repeat(num_streams, 0), PREVIOUS_ACTION: np.zeros(num_streams, np.int64)}
+
+    def _choose(self, state: PolicyState, rows: Rows, output: Tensor) -> tuple[np.ndarray, Extras]:
+        raise NotImplementedError
+
+    @torch.inference_mode()
+    def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
+        network, memory = self._network, state.memory
+        before = np.where(rows.first[:, None], self._initial, memory[STATE][rows.stream])  # a copy, for replay
+        previous = np.where(rows.first, 0, memory[PREVIOUS_ACTION][rows.stream])
+        given = (rows.observation, previous, rows.reward.astype(np.float32))
+        device = network.initial_state.device
+        steps = network.steps(*to_tensors(nest.apply(lambda leaf: leaf[:, None], given), device))
+        output, after = network.forward(steps, torch.from_numpy(before).to(device))
+        actions, extras = self._choose(state, rows, output[:, 0])
+        memory[STATE][rows.stream], memory[PREVIOUS_ACTION][rows.stream] = after.numpy(force=True), actions
+        extras[VERSION] = np.full(len(actions), network.version)
+        return actions, (extras | {STATE: before} if network.has_memory else extras)
+
+
+def without_idle_rows(batch: Batch) -> Batch:
+    """Drops the trailing rows that are padding in every window. On a GPU, a fixed shape is worth more."""
+    if not batch.valid.is_cpu or (end := int(batch.valid.any(0).nonzero()[-1]) + 1) == batch.valid.shape[1]:
+        return batch
+    return Batch(**nest.apply(lambda leaf: leaf[:, :end], batch.timed_columns()), **batch.item_columns())
+
+
+def steps_of(network: SequenceNetwork, batch: Batch, rows: slice) -> Steps:
+    """The inputs that the policy had at these rows."""
+    earlier = torch.where(batch.valid[:, :-1], batch.action[:, :-1], 0)
+    previous = torch.cat([batch.previous_action[:, None], earlier], 1)
+    return network.steps(*nest.apply(lambda leaf: leaf[:, rows], (batch.observation, previous, batch.reward)))
+
+
+def start_state(network: SequenceNetwork, batch: Batch, *, stored: bool = True) -> Tensor:
+    """No policy recorded a state for a demonstration, so that starts from the initial one."""
+    initial = network.initial_state.expand(len(batch.valid), -1)
+    if batch.state is None or not stored:
+        return initial
+    return (
+        batch.state if batch.demonstration is None else torch.where(batch.demonstration[:, None], initial, batch.state)
+    )
+
+
+def fit_inputs(network: SequenceNetwork, batch: Batch) -> None:
+    network.inputs.fit(nest.apply(lambda leaf: leaf[batch.valid], batch.observation))
+
+
+def policy_lag(network: SequenceNetwork, batch: Batch, row: int) -> Tensor:
+    """Mean updates since the agent's own items began."""
+    own = torch.ones_like(batch.valid[:, 0]) if batch.demonstration is None else ~batch.demonstration
+    age = network.version - batch.extras[VERSION][:, row] if VERSION in batch.extras else 0
+    return (age * own).sum() / own.sum().clamp(min=1)
+
+
+@contextlib.contextmanager
+def training_mode(network: SequenceNetwork) -> Iterator[None]:
+    """A user's dropout and batch norm act on the pass with a gradient alone, and cuDNN differentiates no other."""
+    network.train()
+    try:
+        yield
+    finally:
+        network.eval()

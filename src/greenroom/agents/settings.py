@@ -1,0 +1,62 @@
+"""Groups of settings that several agents have. An agent's config inherits those that it needs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from greenroom.core.settings import Count, Counts, Fraction, Natural, NonNegative, Positive, Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSettings(Settings):
+    discount: Fraction = setting("gamma")
+    reward_clip: Positive | None = setting("bound on each reward in the loss; logs are never clipped")
+    learning_rate: NonNegative = setting("the optimiser's step size")
+    adam_epsilon: Positive = setting("Adam's epsilon")
+    max_gradient_norm: Positive | None = setting("limit on the global gradient norm")
+    batch_size: Count = setting("items per update")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplaySettings(LearnerSettings):
+    samples_per_insert: Positive = setting("times that each item is learned from, on average")
+    min_replay_size: Count = setting("steps collected before learning starts")
+    max_replay_size: Count = setting("steps that replay holds")
+    prioritized: bool = setting("sample in proportion to each item's error", fixed=True)
+    priority_exponent: NonNegative = setting("alpha", fixed=True)
+    importance_exponent: Fraction = setting("beta, at the start")
+    importance_anneal_updates: Count | None = setting("updates over which beta rises to 1")
+    demonstration_ratio: Fraction | None = setting("share of demonstrations in a batch; none mixes by priority")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpsilonSettings(Settings):
+    epsilon_mode: Literal["shared", "ladder", "episode"] = setting(
+        "what epsilon decays to: epsilon_end, a value per environment, or a draw per episode", fixed=True
+    )
+    epsilon_start: Fraction = setting("chance of a random action at step 0")
+    epsilon_end: Fraction = setting("that chance after the decay, if it is shared or there is one environment")
+    epsilon_decay_steps: Natural = setting("steps of linear decay; 0 keeps the final value throughout")
+    eval_epsilon: Fraction = setting("chance of a random action in evaluation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorsoSettings(Settings):
+    hidden_sizes: Counts = setting("widths of the dense layers that follow any convolutions", fixed=True)
+    conv_filters: Counts = setting("filters of each convolution on images", fixed=True)
+    conv_kernels: Counts = setting("kernel size of each convolution", fixed=True)
+    conv_strides: Counts = setting("stride of each convolution", fixed=True)
+    center_images: bool = setting("subtract the mean image of the first batch, and amplify the rest", fixed=True)
+
+    def convolutions(self) -> list[tuple[int, int, int]]:
+        return list(zip(self.conv_filters, self.conv_kernels, self.conv_strides, strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings(TorsoSettings):
+    torso_type: Literal["mlp", "conv", "nature", "residual"] = setting(
+        "how images are read: flattened, by conv_*, by DQN's convolutions, or by IMPALA's", fixed=True
+    )
+    residual_norm: bool = setting("layer norm in the residual torso", fixed=True)
+    memory: Literal["lstm", "gru"] | None = setting("the recurrent layer: lstm, gru or none", fixed=True)
+    memory_size: Count = setting("its width", fixed=True)
+    head_sizes: Counts = setting("widths of the dense layers after it", fixed=True)

@@ -1,0 +1,96 @@
+"""A policy as an Acme-style actor."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import dm_env
+import numpy as np
+
+from greenroom.api.acting import Stream
+from greenroom.core.errors import InputError
+from greenroom.core.protocols import Policy
+from greenroom.core.rows import Extras, TimeStep, time_step
+from greenroom.core.specs import EnvironmentSpec, first_action, is_discrete
+from greenroom.envs.checks import Checker
+
+
+class PolicyActor:
+    """Acts, and learns nothing. It holds the newest row, which carries the reward and the legal moves."""
+
+    def __init__(self, policy: Policy, spec: EnvironmentSpec, seed: int) -> None:
+        self._spec = spec
+        self._sit(Stream.start(policy, spec, seed))
+
+    def _sit(self, stream: Stream) -> None:
+        self._stream = stream
+        self._checker = Checker("The environment", self._spec, use_action_mask=True)
+        self._held: TimeStep | None = None
+        self._extras: Extras | None = None  # of the action chosen for the held row
+        self._memory_before: dict[str, Any] = {}
+
+    def in_seat(self, seat: int) -> Self:
+        """The same agent, following one more seat of a game."""
+        other = copy.copy(self)
+        other._sit(dataclasses.replace(self._stream, seat=seat))
+        other.update = self.update  # type: ignore[method-assign]
+        return other
+
+    def select_action(self, observation: Any) -> Any:
+        held, state = self._held, self._stream.state
+        if self._stream.policy.reads_reward:
+            if held is None:
+                raise InputError("This agent has a memory, so it needs observe_first, and observe after each action.")
+            if self._extras is not None:  # asked again: the memory must not take in the same row twice
+                state.memory = self._memory_before
+            self._memory_before = copy.deepcopy(state.memory)
+        step = time_step(
+            self._checker.observation(observation),
+            reward=held.reward if held else 0.0,
+            discount=held.discount if held else 1.0,
+            first=held is None or held.first(),
+            last=False,
+            info={},
+            legal=held.legal if held else None,
+        )
+        action, self._extras = self._stream.act(step)
+        return action
+
+    def observe_first(self, timestep: dm_env.TimeStep) -> None:
+        self._held, self._extras = self._checker.first(timestep.observation, _mask_of(timestep)), None
+
+    def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
+        if self._held is None or next_timestep.first():
+            raise InputError("An episode's first time step goes to observe_first, and each later one to observe.")
+        given = next_timestep
+        step = self._checker.next(given.observation, given.reward, given.discount, given.last(), _mask_of(given))
+        self._release(action)
+        self._held = step
+        if step.last():
+            self._release(None)
+
+    def _release(self, action: Any) -> None:
+        """Lets go of the held row, from which `action` was executed. None makes it its episode's final one."""
+        assert self._held is not None
+        spec = self._spec.actions
+        taken = np.asarray(spec.generate_value() if action is None else action)
+        if is_discrete(spec):
+            if taken.size != 1 or taken.item() not in range(int(spec.minimum), int(spec.maximum) + 1):
+                raise InputError(f"The action {action!r} is not one of {spec.minimum}..{spec.maximum}.")
+            taken = np.array(taken.item() - first_action(spec), np.int64)
+        # The policy sees every row, even one whose action came from elsewhere.
+        extras = self._stream.act(self._held)[1] if self._extras is None else self._extras
+        self._stream.note_executed(taken)
+        self._store(self._held, taken, extras)
+        self._held = self._extras = None
+
+    def _store(self, step: TimeStep, action: np.ndarray, extras: Extras) -> None:
+        pass
+
+    def update(self, wait: bool = False) -> None:
+        pass
+
+
+def _mask_of(timestep: dm_env.TimeStep) -> dict[str, Any]:
+    legal = getattr(timestep, "legal", None)
+    return {} if legal is None else {"action_mask": legal}

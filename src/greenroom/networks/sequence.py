@@ -1,0 +1,164 @@
+"""Networks that read sequences: a torso, a memory and a head, or the user's own recurrent module."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from greenroom.core import nest
+from greenroom.core.errors import InputError
+from greenroom.core.nest import Nest
+from greenroom.networks.custom import PROBE_BATCH
+from greenroom.networks.inputs import Inputs
+from greenroom.networks.memories import MEMORIES
+
+
+class Steps(NamedTuple):
+    """What a network is given about B sequences of T rows."""
+
+    observation: Nest  # encoded, and flattened to [B * T, ...] so that images keep their layout
+    previous_action: Tensor  # [B, T] int64; 0 on an episode's first row
+    reward: Tensor  # [B, T] what that action earned, unclipped; 0 on an episode's first row
+
+
+class SequenceNetwork(nn.Module):
+    """Steps and a state [B, S] -> outputs [B, T, K] and the next state. S is 0 where there is no memory."""
+
+    initial_state: Tensor  # [1, S]
+    custom: bool  # whether any layer is the user's
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.version = 0  # the updates behind these weights
+
+    def _start_from(self, state: Tensor) -> None:
+        self.register_buffer("initial_state", state.detach().clone(), persistent=False)
+
+    @property
+    def has_memory(self) -> bool:
+        return self.initial_state.shape[1] > 0
+
+    def steps(self, observation: Nest, previous_action: Tensor, reward: Tensor) -> Steps:
+        """From observations [B, T, ...] as environments emit them."""
+        flat = nest.apply(lambda leaf: leaf.flatten(0, 1), observation)
+        return Steps(self.inputs.forward(flat), previous_action, reward)
+
+
+class Composed(SequenceNetwork):
+    """With a memory, that reads the torso's features, the previous action one-hot, and tanh of the reward."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        torso: nn.Module,
+        *,
+        features: int,
+        actions: int,
+        memory: str | None,
+        memory_size: int,
+        head: Callable[[int], nn.Module],
+        custom: bool,
+        bfloat16: bool,
+    ) -> None:
+        super().__init__(inputs)
+        self.body, self.custom, self._actions, self._bfloat16 = torso, custom, actions, bfloat16
+        self.memory = None if memory is None else MEMORIES[memory](features + actions + 1, memory_size)
+        self.head = head(features if self.memory is None else memory_size)
+        self._start_from(torch.zeros(1, 0 if self.memory is None else self.memory.state_size))
+
+    def forward(self, steps: Steps, state: Tensor) -> tuple[Tensor, Tensor]:
+        observation, shape = steps.observation, steps.reward.shape
+        if self.custom:  # it may work in place, and a learner reads the same input twice
+            observation = nest.apply(torch.clone, observation)
+        with torch.autocast(state.device.type, torch.bfloat16, enabled=self._bfloat16):
+            features = self.body(observation).flatten(1).float()
+        if self.memory is not None:
+            action, reward = F.one_hot(steps.previous_action, self._actions), steps.reward.tanh()[..., None]
+            outputs, state = self.memory.unroll(torch.cat([features.unflatten(0, shape), action, reward], 2), state)
+            features = outputs.flatten(0, 1)
+        return self.head.forward(features).unflatten(0, shape), state
+
+
+class Custom(SequenceNetwork):
+    """The user's whole network. `join` checks its output, and makes that one tensor [..., K].
+
+    With memory it has `initial_state(batch_size)`, `forward(observation, previous_action, reward, state)` and
+    optionally `unroll`, which takes the same with a time axis. Without, `forward(observation)` is all.
+    """
+
+    custom = True
+
+    def __init__(self, inputs: Inputs, module: Any, join: Callable[[Any], Tensor], device: torch.device) -> None:
+        super().__init__(inputs)
+        self.body, self._join = module.to(device).eval(), join
+        self._recurrent = hasattr(module, "initial_state")
+        state = module.initial_state(PROBE_BATCH) if self._recurrent else ()
+        self._like, self._arrange = nest.leaves(state), nest.builder(state)
+        for leaf in self._like:
+            if not (isinstance(leaf, Tensor) and leaf.shape[:1] == (PROBE_BATCH,) and leaf.is_floating_point()):
+                found = f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
+                raise InputError(
+                    f"The network's initial_state({PROBE_BATCH}) holds a {found}. It must be a nest of float "
+                    "tensors, each with the batch as its first axis."
+                )
+        self._like = [leaf.detach() for leaf in self._like]
+        self._start_from(self._pack(state, torch.zeros(PROBE_BATCH, 0))[:1])
+        self.to(device)._check()
+
+    def _pack(self, state: Nest, empty: Tensor) -> Tensor:
+        leaves = [leaf.reshape(len(leaf), -1).float() for leaf in nest.leaves(state)]
+        return torch.cat(leaves, 1) if leaves else empty
+
+    def _unpack(self, state: Tensor) -> Nest:
+        pairs = zip(state.split([like[0].numel() for like in self._like], 1), self._like, strict=True)
+        return self._arrange([part.to(like.dtype, copy=True).view(-1, *like.shape[1:]) for part, like in pairs])
+
+    def forward(self, steps: Steps, state: Tensor, stepwise: bool = False) -> tuple[Tensor, Tensor]:
+        shape = steps.reward.shape
+        observation, *feedback = nest.apply(torch.clone, steps)
+        if not self._recurrent:
+            return self._join(self.body(observation)).unflatten(0, shape), state
+        sequence, own = (nest.apply(lambda leaf: leaf.unflatten(0, shape), observation), *feedback), self._unpack(state)
+        if shape[1] > 1 and hasattr(self.body, "unroll") and not stepwise:
+            output, own = self.body.unroll(*sequence, own)
+            return self._join(output), self._pack(own, state)
+        outputs = []
+        for t in range(shape[1]):
+            output, own = self.body(*nest.apply(lambda leaf, t=t: leaf[:, t].clone(), sequence), own)
+            outputs.append(self._join(output))
+        return torch.stack(outputs, 1), self._pack(own, state)
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        """Actors take single steps and learners unroll: if the two differ, training is silently wrong."""
+        length, device, generator = 5, self.initial_state.device, torch.Generator().manual_seed(0)
+        encoded = self.inputs(nest.apply(lambda leaf: leaf.to(device), self.inputs.example(PROBE_BATCH * length)))
+        steps = Steps(
+            nest.apply(lambda leaf: torch.rand(leaf.shape, generator=generator).to(device), encoded),
+            torch.zeros(PROBE_BATCH, length, dtype=torch.int64, device=device),
+            torch.rand(PROBE_BATCH, length, generator=generator).to(device),
+        )
+        state = self.initial_state.expand(PROBE_BATCH, -1)
+        try:
+            stepped, unrolled = self.forward(steps, state, stepwise=True), self.forward(steps, state)
+        except InputError:
+            raise
+        except Exception as error:
+            shapes = nest.apply(lambda leaf: str([PROBE_BATCH, *leaf.shape[1:]]), encoded)
+            call = (
+                "(observation, previous_action, reward, state) -> (output, state)"
+                if self._recurrent
+                else "(observation)"
+            )
+            raise InputError(
+                f"The network is called as {call}. Given float32 observations of shape {shapes}, it raised "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        pairs = zip(stepped, unrolled, strict=True)
+        if not all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in pairs):
+            raise InputError(
+                "The network's unroll over [batch, time] does not equal its single steps. Make them agree."
+            )

@@ -1,0 +1,20 @@
+"""The shape of the items that a learner samples."""
+
+from dataclasses import dataclass
+
+STATE = "state"
+"""The extra that holds a policy's recurrent state before each row: [B, S] float32. One is kept per item."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windows:
+    """Each window has `steps` steps, and so one row more, after `lead` rows that precede its start."""
+
+    steps: int
+    period: int | None = None  # steps between the starts of sequences; None starts an n-step window at every step
+    lead: int = 0
+    observed: tuple[int, ...] | None = None  # the positions whose observations are read; None reads them all
+
+    def begins_item(self, step: int) -> bool:
+        """Whether the row at this step of an episode is the first real row of some window."""
+        return step == 0 or (step + self.lead) % (self.period or 1) == 0

@@ -1,0 +1,125 @@
+"""Whole episodes: as Python objects, as one compressed file each, and in Minari's data sets."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lz4.frame
+import numpy as np
+
+from greenroom.core.errors import InputError, import_extra
+from greenroom.runs import archive, files, trees
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Episode:
+    """T steps. Actions are the environment's own."""
+
+    observations: Any  # T + 1 of them: an array, a list, or a dict or tuple of these
+    actions: Any  # [T]
+    rewards: Any  # [T]
+    terminated: bool  # false if a time limit or the recorder cut it short
+    discounts: Any = None  # [T], only where the environment discounts in mid-episode
+    legal: Any = None  # [T + 1, A], where the environment restricts moves
+
+
+def as_episode(given: Any, name: str) -> Episode:
+    """From anything with an episode's fields as keys or attributes, under our names or Minari's."""
+
+    def field(*names: str) -> Any:
+        values = (given.get(each) if isinstance(given, Mapping) else getattr(given, each, None) for each in names)
+        return next((value for value in values if value is not None), None)
+
+    for required in ("observations", "actions", "rewards"):
+        if not hasattr(field(required), "__len__"):
+            raise InputError(
+                f"{name} has no `{required}`. An episode is a greenroom.Episode, or a dict with its fields."
+            )
+    if (terminated := field("terminated", "terminations")) is None:
+        raise InputError(f"{name} has no `terminated`: true if the task ended, and false if the episode was cut short.")
+    for flags, values in (("terminated", terminated), ("truncated", field("truncated", "truncations"))):
+        if len(early := np.flatnonzero(np.ravel(values)[:-1])):
+            raise InputError(f"{name} is `{flags}` at step {early[0] + 1}, before its end. Split it there.")
+    infos, legal = field("infos"), field("legal")
+    return Episode(
+        observations=field("observations"),
+        actions=field("actions"),
+        rewards=field("rewards"),
+        terminated=bool(np.ravel(terminated)[-1:].any()),
+        discounts=field("discounts"),
+        legal=infos.get("action_mask") if legal is None and isinstance(infos, Mapping) else legal,
+    )
+
+
+def save_episodes(episodes: Iterable[Any], folder: str | os.PathLike[str]) -> list[Path]:
+    """Adds a file for each episode to `folder`, numbered after any that are there."""
+    stems = (path.stem.removeprefix("episode-") for path in Path(folder).glob("episode-*.safetensors"))
+    start, paths = max((int(stem) + 1 for stem in stems if stem.isdecimal()), default=0), []
+    for count, given in enumerate(episodes):
+        skeleton, arrays = trees.split(vars(as_episode(given, f"Episode {count}")), lambda _: "")
+        layout = {key: (array.dtype.str, array.shape) for key, array in arrays.items()}
+        blobs = {key: array.tobytes() for key, array in arrays.items()}
+        blobs["skeleton"] = json.dumps([skeleton, layout]).encode()
+        packed = {key: np.frombuffer(lz4.frame.compress(blob), np.uint8) for key, blob in blobs.items()}
+        paths.append(Path(folder) / f"episode-{start + count:06d}.safetensors")
+        try:
+            archive.write(paths[-1], packed, {"kind": "episode", "format": FORMAT})
+        except OSError as error:
+            raise InputError(f"Cannot write {paths[-1]}: {error.strerror}.") from None
+    return paths
+
+
+def _read(path: Path) -> Episode:
+    packed, _ = archive.read(path, "episode", FORMAT)
+    blobs = {key: lz4.frame.decompress(blob, return_bytearray=True) for key, blob in packed.items()}
+    skeleton, layout = json.loads(blobs["skeleton"])
+    arrays = {key: np.frombuffer(blobs[key], dtype).reshape(shape) for key, (dtype, shape) in layout.items()}
+    return Episode(**trees.join(skeleton, arrays, None))
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """A path, or the id of a data set in Minari's own folder."""
+    minari_root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
+    path = Path(source).expanduser()
+    return Path(os.path.abspath(minari_root / path if not path.exists() and (minari_root / path).exists() else path))
+
+
+def named_episodes(source: Any) -> Iterator[tuple[str, Episode]]:
+    """Reads one at a time from a path, a Minari data set or a list, with a name for error messages."""
+    if not isinstance(source, str | os.PathLike):
+        for count, given in enumerate(source):
+            yield (name := f"Episode {count}"), as_episode(given, name)
+        return
+    path = locate(source)
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a folder of episodes, one episode, or a Minari data set.")
+    if data := [folder for folder in (path / "data", path) if (folder / "metadata.json").is_file()]:
+        yield from _minari_episodes(data[0])
+        return
+    # Archives made on macOS add a hidden "._" twin of each file.
+    paths = [path] if path.is_file() else sorted(path.glob("[!.]*.safetensors"))
+    if not paths:
+        raise InputError(f"{path} holds no episode files and is not a Minari data set. `greenroom record` writes them.")
+    for each in paths:
+        yield f"Episode {each}", _read(each)
+
+
+def _minari_episodes(path: Path) -> Iterator[tuple[str, Episode]]:
+    minari = import_extra("minari", "minari", f"The Minari data set {path}")
+    try:
+        for episode in minari.MinariDataset(path).iterate_episodes():
+            yield (name := f"Episode {episode.id} of {path}"), as_episode(episode, name)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, AssertionError, ImportError) as error:
+        raise files.DamagedFile(f"Minari cannot read {path} ({type(error).__name__}: {error}).") from None
+
+
+def load_episodes(path: str | os.PathLike[str]) -> list[Episode]:
+    """All the episodes of a folder, a file or a Minari data set."""
+    return [episode for _, episode in named_episodes(path)]

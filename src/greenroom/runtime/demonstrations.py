@@ -1,0 +1,80 @@
+"""Checks episodes against an environment's spec, and stores them as demonstrations."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from greenroom.core.errors import InputError
+from greenroom.core.nest import Nest
+from greenroom.core.rows import Rows
+from greenroom.core.specs import EnvironmentSpec, count_actions, first_action
+from greenroom.envs.checks import Checker
+from greenroom.replay import MixedReplay, Replay
+from greenroom.runs.episode_files import Episode, named_episodes
+
+
+def require_support(replay: Replay, spec: EnvironmentSpec, agent_name: str) -> MixedReplay:
+    if not isinstance(replay, MixedReplay):
+        raise InputError(f"{agent_name} does not learn from demonstrations. Use dqn or r2d2.")
+    if spec.players > 1:
+        raise InputError(f"Demonstrations are for tasks with one player, and this game has {spec.players}.")
+    return replay
+
+
+def load_demonstrations(replay: MixedReplay, source: Any, spec: EnvironmentSpec) -> None:
+    """Goes through the episodes twice, so that only one at a time is in memory uncompressed."""
+    if isinstance(source, Mapping | Episode) or not isinstance(source, Iterable | os.PathLike):
+        raise InputError(f"demonstrations must be a path or a list of episodes, not one {type(source).__name__}.")
+    if not isinstance(source, os.PathLike) and iter(source) is source:
+        source = list(source)
+    if not (steps := sum(len(episode.actions) for _, episode in named_episodes(source))):
+        raise InputError("The demonstrations hold no steps.")
+    replay.set_demonstrations(((name, *_as_rows(each, name, spec)) for name, each in named_episodes(source)), steps)
+
+
+def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec) -> tuple[Rows, np.ndarray]:
+    length, count = len(episode.actions), count_actions(spec.actions, "Learning from demonstrations")
+    if not length:
+        raise InputError(f"{name} has no actions. Leave it out.")
+
+    def require(field: str, values: Any, expected: int) -> Any:
+        if (found := len(values) if hasattr(values, "__len__") else 1) != expected:
+            final = ", the final one included" if expected > length else ""
+            raise InputError(f"{name} has {found} `{field}` for {length} actions, where it needs {expected}{final}.")
+        return values
+
+    def per_step(leaf: Nest, values: Any) -> Any:
+        """Observations come step by step, or as a dict or tuple of columns."""
+        if isinstance(leaf, dict) and isinstance(values, Mapping):
+            columns = {key: per_step(leaf[key], values[key]) for key in leaf.keys() & values.keys()}
+            return [{key: column[t] for key, column in columns.items()} for t in range(length + 1)]
+        if isinstance(leaf, tuple) and isinstance(values, tuple) and len(values) == len(leaf):
+            return list(zip(*map(per_step, leaf, values), strict=True))
+        if isinstance(values, Mapping):
+            raise InputError(f"{name} has a dict of `observations`, where the environment has none.")
+        return require("observations", values, length + 1)
+
+    observations, rewards = (
+        per_step(spec.observations, episode.observations),
+        require("rewards", episode.rewards, length),
+    )
+    discounts = [1.0] * length if episode.discounts is None else list(require("discounts", episode.discounts, length))
+    if episode.terminated:
+        discounts[-1] = 0.0
+    masks = [None] * (length + 1) if episode.legal is None else require("legal", episode.legal, length + 1)
+    infos = [{} if mask is None else {"action_mask": mask} for mask in masks]
+
+    checker = Checker(name, spec, use_action_mask=True, recorded=True)
+    steps, actions = [checker.first(observations[0], infos[0])], np.zeros(length + 1, np.int64)
+    for t, action in enumerate(episode.actions):
+        allowed = range(count) if steps[t].legal is None else np.flatnonzero(steps[t].legal)
+        own = [int(each) + first_action(spec.actions) for each in allowed]
+        if np.size(action) != 1 or (action := np.asarray(action).item()) not in own:
+            raise InputError(f"{name} has {action} in `actions` at step {t + 1}, where the choices are {own}.")
+        actions[t] = action - first_action(spec.actions)
+        steps.append(checker.next(observations[t + 1], rewards[t], discounts[t], t + 1 == length, infos[t + 1]))
+    rows = Rows.stack(steps)
+    rows.stream[:] = 0
+    return rows, actions

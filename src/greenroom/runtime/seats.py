@@ -1,0 +1,94 @@
+"""Policies and sinks for games, in which stream s belongs to seat s % players."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from dm_env import specs
+
+from greenroom.agents.exploration import pick
+from greenroom.core.protocols import Policy, PolicyState, Record, Sink
+from greenroom.core.rows import Extras, Rows
+from greenroom.core.specs import EnvironmentSpec
+
+
+def _by_seat(rows: Rows, players: int) -> Iterator[tuple[int, np.ndarray, Rows]]:
+    seats = rows.stream % players
+    for seat in range(players):
+        if (where := seats == seat).any():
+            yield seat, where, rows.select(where)
+
+
+class SeatPolicies:
+    """Hands each seat's rows to that seat's policy."""
+
+    def __init__(self, policies: Sequence[Policy]) -> None:
+        self._policies = policies
+        self.reads_reward = any(policy.reads_reward for policy in policies)
+
+    def initial_memory(self, num_streams: int) -> dict[str, Any]:
+        return {str(seat): policy.initial_memory(num_streams) for seat, policy in enumerate(self._policies)}
+
+    def _state_of(self, seat: int, state: PolicyState) -> PolicyState:
+        return PolicyState(state.rng, state.memory[str(seat)], state.env_steps)
+
+    def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
+        actions, extras = np.zeros(len(rows.stream), np.int64), dict[str, np.ndarray]()
+        for seat, where, own in _by_seat(rows, len(self._policies)):
+            actions[where], recorded = self._policies[seat].act(self._state_of(seat, state), own)
+            for name, values in recorded.items():
+                extras.setdefault(name, np.zeros((len(where), *values.shape[1:]), values.dtype))[where] = values
+        return actions, extras
+
+    def metrics(self, state: PolicyState, stream: int | None) -> Record:
+        seat = (stream or 0) % len(self._policies)
+        return self._policies[seat].metrics(self._state_of(seat, state), stream)
+
+
+def seat_sinks(sinks: Sequence[Sink]) -> Sink:
+    def add(rows: Rows, actions: np.ndarray, extras: Extras) -> None:
+        for seat, where, own in _by_seat(rows, len(sinks)):
+            sinks[seat](own, actions[where], {name: values[where] for name, values in extras.items()})
+
+    return add
+
+
+def spec_with_seat(spec: EnvironmentSpec) -> EnvironmentSpec:
+    """A board often looks the same to every player, so an agent that plays all seats is also told its own."""
+    observations = specs.Array((spec.observations.shape[0] + spec.players,), np.float32)
+    return dataclasses.replace(spec, observations=observations)
+
+
+def rows_with_seat(rows: Rows, players: int) -> Rows:
+    seat = np.eye(players, dtype=np.float32)[rows.stream % players]
+    return dataclasses.replace(rows, observation=np.concatenate([rows.observation, seat], axis=1))
+
+
+class SharedPolicy:
+    """One policy in every seat."""
+
+    def __init__(self, policy: Policy, players: int) -> None:
+        self._policy, self._players = policy, players
+        self.reads_reward, self.initial_memory, self.metrics = (
+            policy.reads_reward,
+            policy.initial_memory,
+            policy.metrics,
+        )
+
+    def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
+        return self._policy.act(state, rows_with_seat(rows, self._players))
+
+
+class RandomPlayer:
+    reads_reward = False
+
+    def initial_memory(self, num_streams: int) -> dict[str, Any]:
+        return {}
+
+    def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
+        assert rows.legal is not None
+        return pick(rows.legal, state.rng), {}
+
+    def metrics(self, state: PolicyState, stream: int | None) -> Record:
+        return {}

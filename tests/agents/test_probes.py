@@ -1,0 +1,93 @@
+"""Every agent, in whole runs, on the same small tasks with known answers."""
+
+import pytest
+import torch
+from support import assert_same_training, column, start_values, train
+
+import greenroom as gr
+
+PROBES = {
+    "dqn": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 10},
+    "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
+    "impala": {"batch_size": 2, "learning_rate_decay": True},
+}
+VARIANTS = {
+    "dqn one-step": {"n_step": 1, "double": False, "dueling": False},
+    "dqn n-step prioritized": {"n_step": 3, "prioritized": True},
+    "dqn c51": {"head": "c51", "min_value": -2, "max_value": 14, "num_atoms": 17},
+    "dqn quantile": {"head": "quantile", "num_quantiles": 5},
+    "r2d2 lstm": {},
+    "r2d2 gru untransformed": {"memory": "gru", "value_transform": False},
+    "impala lstm": {},
+    "impala memoryless": {"memory": None},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("task", "discount", "value"),
+    [("Value", 0.9, 1), ("Discount", 0.5, 4), ("TimeLimit", 0.9, 10), ("LegalMoves", 0.9, 0.9)],
+)
+def test_probe_values(task, discount, value, variant):
+    agent = variant.split()[0]
+    steps = {"Value": 300, "TimeLimit": 2_000}.get(task, 600)  # taken for termination, that limit would give 3.57
+    settings = PROBES[agent] | VARIANTS[variant] | {"discount": discount, "learning_rate": 0.02}
+    train(f"greenroom/{task}-v0", agent=agent, steps=steps, eval_every=steps, log_every=steps, **settings)
+    values = start_values("run")
+    assert values == pytest.approx([value] * len(values), rel=0.05)
+
+
+EXACT = {
+    "r2d2": {"num_envs": 3, "prefetch": True, "max_replay_size": 60},
+    "r2d2 per-episode epsilon": {"epsilon_mode": "episode", "memory": "gru", "env": "greenroom/LegalMoves-v0"},
+    "r2d2 own network": {"network": "toys:Recurrent", "env": "greenroom/Cue-v0"},
+    "impala": {"num_envs": 3, "sequence_period": 2, "prefetch": True},
+    "impala rmsprop": {"optimizer_type": "rmsprop", "learning_rate_decay": True, "learning_rate_decay_steps": 300},
+    "dqn game": {"env": "open_spiel/kuhn_poker(players=3)", "num_envs": 2, "observers": ["toys:ActionSum"]},
+    "r2d2 game": {"env": "open_spiel/tic_tac_toe", "self_play": True},
+    "impala game": {"env": "open_spiel/leduc_poker"},
+}
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_stopping_and_resuming_changes_nothing(case):
+    settings = EXACT[case] | {"agent": case.split()[0]}
+    assert train(dir="straight", steps=260, **settings).updates > 5
+    train(dir="pieces", steps=133, **settings)
+    gr.resume("pieces", steps=174)
+    gr.resume("pieces", steps=260)
+    assert_same_training("straight", "pieces")
+
+
+@pytest.mark.parametrize("agent", ["r2d2", "impala"])
+def test_streams_that_do_not_come_back_are_cut(agent):
+    train("toys:stacked_catch", agent=agent, steps=60, num_envs=3)
+    before = column("run", "learner", "updates")[-1]
+    assert gr.resume("run", steps=400, num_envs=1).updates > before
+    assert set(column("run", "actor", "episode_length")) == {7}
+    assert agent == "r2d2" or max(column("run", "learner", "replay_size")) < 40
+
+
+@pytest.mark.parametrize("agent", PROBES)
+@pytest.mark.parametrize("env", ["Blackjack-v1", "Taxi-v4"])
+def test_a_saved_policy_plays_as_evaluation_does(agent, env):
+    train(env, agent=agent, eval_max_steps=10)
+    [recorded] = gr.record("run", episodes=1, out="shown") and gr.load_episodes("shown")
+    policy = gr.load_policy("run")
+    for t, action in enumerate(recorded.actions):
+        observation = recorded.observations[t] if env == "Taxi-v4" else [each[t] for each in recorded.observations]
+        legal = None if recorded.legal is None else recorded.legal[t]
+        assert policy.act(observation, reward=recorded.rewards[t - 1] if t else None, legal=legal) == action
+
+
+@pytest.mark.parametrize("agent", PROBES)
+def test_an_endless_loss_stops_the_run(agent):
+    with pytest.raises(gr.RunError, match="diverged"):
+        train(agent=agent, steps=400, optimizer=lambda parameters: torch.optim.SGD(parameters, float("inf")))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game"])
+def test_cuda_trains_and_moves_to_the_cpu(case):
+    first = train(agent=case.split()[0], steps=200, device="cuda", **EXACT[case])
+    assert 0 < first.updates < gr.resume("run", steps=300, device="cpu").updates

@@ -1,0 +1,20 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from greenroom.envs.spaces import notice_once
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    """Each test works in a folder of its own, with no display, and hears every notice afresh."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "offscreen")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # two tests run at once
+    notice_once.cache_clear()

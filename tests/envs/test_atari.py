@@ -1,0 +1,116 @@
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import frames_of, train
+
+import greenroom as gr
+from greenroom.envs.atari import with_protocol
+from greenroom.envs.config import AtariConfig
+
+
+@pytest.mark.parametrize(
+    ("env_id", "protocol", "frames", "shape", "actions", "sticky"),
+    [
+        ("PongNoFrameskip-v4", "auto", 400, (4, 84, 84), 6, 0),
+        ("ALE/Pong-v5", "auto", 400, (4, 84, 84), 6, 0.25),
+        ("PongNoFrameskip-v0", "dopamine", 400, (4, 84, 84), 6, 0.25),
+        ("PongNoFrameskip-v4", "acme", 400, (4, 84, 84), 18, 0),
+        ("ALE/Pong-v5", "drlearner", 400, (1, 84, 84), 18, 0.25),
+        ("ALE/Pong-v5", "amago", 500, (84, 84, 3), 18, 0.25),
+    ],
+)
+def test_exactly_one_layer_skips_frames(env_id, protocol, frames, shape, actions, sticky):
+    env = gr.make_env(env_id, seed=0, atari_protocol=protocol)
+    first = env.reset()
+    *_, last = (env.step(0) for _ in range(100))
+    assert last.info["episode_frame_number"] - first.info["episode_frame_number"] == frames
+    assert last.observation.shape == env.observation_spec().shape == shape
+    assert env.action_spec().num_values == actions
+    assert with_protocol(AtariConfig(atari_protocol=protocol), env_id).atari_sticky_probability == sticky
+
+
+def play(env, seed=0):
+    rng, steps = np.random.default_rng(seed), [env.reset()]
+    while not steps[-1].last():
+        steps.append(env.step(rng.integers(env.action_spec().num_values)))
+    return steps
+
+
+def test_sticky_actions_reach_the_emulator():
+    def ending(seed, sticky):
+        env = gr.make_env("ALE/Pong-v5", seed=seed, atari_sticky_probability=sticky, atari_max_frames=400)
+        return np.array([step.observation for step in play(env)]).tobytes()
+
+    assert ending(0, 0) == ending(1, 0)
+    assert ending(0, 0.25) != ending(1, 0.25)
+
+
+@pytest.mark.parametrize(("protocol", "zero_discounts"), [("acme", 5), ("dopamine", 1)])
+def test_a_lost_life_never_ends_the_game(protocol, zero_discounts):
+    steps = play(gr.make_env("BreakoutNoFrameskip-v4", seed=0, atari_protocol=protocol))
+    assert sorted({step.info["lives"] for step in steps}) == [0, 1, 2, 3, 4, 5]
+    assert sum(step.discount == 0 for step in steps) == zero_discounts
+
+
+def test_scores_are_unclipped_and_the_frame_cap_is_a_truncation():
+    env = gr.make_env("ALE/MsPacman-v5", seed=0, atari_max_frames=800)
+    steps = play(env)
+    assert {step.reward for step in steps[1:]} >= {0, 10}
+    assert (len(steps) - 1, steps[-1].discount) == (200, 1)
+    restart = env.step(0)
+    assert restart.first()
+    assert not restart.observation[:3].any()
+
+
+@pytest.mark.parametrize("protocol", ["classic", "acme", "drlearner", "amago"])
+def test_pixels_train_across_game_ends_under_every_protocol(protocol):
+    settings = {"atari_protocol": protocol, "atari_max_frames": 150, "num_envs": 2, "eval_episodes": 0}
+    result = train("ALE/Pong-v5", steps=100, **settings)
+    assert result.updates > 0
+    assert result.episodes >= 2
+
+
+def test_a_run_keeps_its_protocol_and_films_in_colour():
+    settings = {"atari_max_frames": 400, "atari_noop_max": 7, "num_envs": 2, "video": True}
+    result = train("PongNoFrameskip-v4", steps=60, **settings)
+    config = tomllib.loads(Path("run/config.toml").read_text())
+    saved = [config[f"atari_{name}"] for name in ("protocol", "sticky_probability", "life_loss", "noop_max")]
+    assert saved == ["classic", 0, "ignore", 7]
+    assert (config["reward_clip"], config["center_images"]) == (1, True)
+    frames = frames_of(result.video)
+    assert frames[-1].shape == (210, 160, 3)
+    assert np.ptp(frames[-1].mean((0, 1))) > 30
+    assert gr.resume("run", steps=120, video=False).updates > result.updates
+    policy = gr.load_policy("run")
+    env = policy.make_env(seed=0)
+    assert play(env)[-1].info["episode_frame_number"] < 404
+    observation = env.reset().observation
+    assert len({policy.act(observation) for _ in range(100)}) == 1
+
+
+def test_the_twin_that_renders_plays_the_same_game():
+    size = {"atari_grayscale": False, "atari_frame_stack": 1, "atari_screen_size": 160}
+    env, rng = gr.make_env("ALE/Pong-v5", seed=3, render=True, atari_noop_max=30, **size), np.random.default_rng(0)
+    for _ in range(200):
+        observed = env.step(rng.integers(6)).observation
+        if len(np.unique(observed)) < 3:
+            continue
+        paddle_rows = [
+            np.flatnonzero(image[..., 141, 1] > 150).mean() / len(image) for image in (observed, env.render())
+        ]
+        assert paddle_rows[0] == pytest.approx(paddle_rows[1], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "message"),
+    [
+        ("ALE/Pong-v5", {"env_kwargs": {"frameskip": 4}}, "atari_frame_skip"),
+        ("ALE/Pong-v5", {"atari_protocol": "deepmind"}, "Unknown Atari protocol"),
+        ("CartPole-v1", {"atari_protocol": "acme"}, "Atari ids only"),
+    ],
+)
+def test_settings_that_would_be_ignored_are_refused(env_id, settings, message):
+    with pytest.raises(gr.InputError, match=message):
+        gr.make_env(env_id, **settings)

@@ -1,0 +1,58 @@
+"""Each example, at a small size, past its first update."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from support import TESTS, summary
+
+import greenroom as gr
+
+EXAMPLES = TESTS.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, flags=""):
+        monkeypatch.setattr(sys, "argv", [name, *flags.split()])
+        return runpy.run_path(str(EXAMPLES / f"{name}.py")), capsys.readouterr().out
+
+    return run
+
+
+def test_every_example_has_a_test():
+    assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
+
+
+def test_dqn_atari(run):
+    flags = "--train-steps 150 --test-episodes 1 --max-frames 200 --rounds"
+    first = run("dqn_atari", f"{flags} 1")[0]["agent"].updates
+    names, printed = run("dqn_atari", f"{flags} 2")
+    assert (printed.count("test_return"), names["agent"].updates > first > 0) == (1, True)
+    assert gr.load_policy("runs/dqn-atari", network=names["q_network"]).env_steps >= 150
+
+
+def test_own_actor(run):
+    assert run("own_actor")[1] == "Return 1.0 in 6 steps.\n"
+
+
+def test_dqn_demonstrations(run):
+    assert "dqfd: best evaluation 1.0\ndqn: best evaluation 0.0" in run("dqn_demonstrations", "--steps 1500")[1]
+    assert Path("runs/chain/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_r2d2_atari(run):
+    run("r2d2_atari", "--steps 140 --warm-up 40 --num-envs 2 --max-frames 200")
+    assert summary("runs/r2d2-atari")["updates"] > 0
+
+
+def test_impala_atari(run):
+    assert run("impala_atari", "--episodes 1 --max-frames 800")[0]["agent"].updates > 0
+
+
+def test_tic_tac_toe(run):
+    names, printed = run("tic_tac_toe", "--steps 1000 --games 20")
+    assert [sum(map(int, seat)) for seat in re.findall(r"(\d+) wins, (\d+) draws, (\d+) losses", printed)] == [20, 20]
+    assert all(agent.updates for agent in names["agents"])

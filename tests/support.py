@@ -1,0 +1,156 @@
+"""What several test files share."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+
+import greenroom as gr
+from greenroom.api.policy import rebuild
+from greenroom.core.rows import Rows
+from greenroom.core.sealed import Sealed
+from greenroom.envs.games import is_game
+from greenroom.losses.returns import unsquash
+from greenroom.runs import snapshots
+from greenroom.runs.checkpoints import CheckpointStore
+
+TESTS = Path(__file__).parent
+QUIET = {"video": False, "curves": False, "progress": False}
+TINY = QUIET | {"hidden_sizes": (16,), "eval_episodes": 1, "eval_every": 100, "log_every": 50}
+_REPLAY = {"batch_size": 8, "samples_per_insert": 2, "min_replay_size": 20, "max_replay_size": 500}
+_VALUES = _REPLAY | {"epsilon_decay_steps": 200, "importance_anneal_updates": 100, "target_update_period": 5}
+_MEMORY = {"memory_size": 8, "num_envs": 2}
+TINY_AGENTS = {
+    "dqn": _VALUES | {"updates_per_round": 2},
+    "r2d2": _VALUES | _MEMORY | {"head_sizes": (16,), "burn_in": 2, "trace_length": 4, "samples_per_insert": 4},
+    "impala": _MEMORY | {"unroll_length": 4, "batch_size": 3, "learning_rate_decay_steps": 10**6},
+}
+
+
+def train(env="greenroom/Catch-v0", dir="run", steps=100, agent="dqn", **settings):
+    """A run small enough to take a moment."""
+    return gr.train(agent, env, dir=dir, steps=steps, **_tiny(agent, env, settings))
+
+
+def _tiny(agent, env, settings):
+    defaults = TINY | TINY_AGENTS[agent] | ({"num_envs": 2} if is_game(env) else {})
+    if settings.get("learning_rate_decay"):
+        del defaults["learning_rate_decay_steps"]
+    return defaults | settings
+
+
+def start_values(dir):
+    """What the latest snapshot expects from the first row of a task that starts by observing 0."""
+    lineup = rebuild(snapshots.read(snapshots.find(Path(dir), "latest")), None, None)
+    network, agent, zero = lineup.network, lineup.agents[0], torch.zeros(1, 1)
+    if agent.name == "dqn":
+        return network.values(network(network.inputs(zero)))[0].tolist()
+    output = network(network.steps(zero, zero.long(), zero), network.initial_state)[0][0, 0]
+    return (
+        output[-1:] if agent.name == "impala" else unsquash(output) if agent.config.value_transform else output
+    ).tolist()
+
+
+def flags(agent="dqn", **settings):
+    words = []
+    for name, value in _tiny(agent, None, settings).items():
+        words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, tuple) else [value])]
+    return words
+
+
+def start_command(*arguments, **options):
+    """The real command in a process of its own, able to import the test environments."""
+    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    command = [sys.executable, "-m", "greenroom", *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_until(condition, seconds=120):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(0.01)
+
+
+def table(dir, role):
+    with open(Path(dir) / "logs" / f"{role}.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def column(dir, role, name):
+    return [float(row[name]) for row in table(dir, role)]
+
+
+def summary(dir):
+    return json.loads((Path(dir) / "summary.json").read_text())
+
+
+def checkpoints(dir):
+    return CheckpointStore(Path(dir) / "checkpoints")
+
+
+def last_checkpoint(dir):
+    store = checkpoints(dir)
+    return store.load(store.numbers()[-1])
+
+
+def contents(dir):
+    return {path: path.read_bytes() for path in Path(dir).rglob("*") if path.is_file()}
+
+
+def frames_of(path):
+    with av.open(str(path)) as container:
+        return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+
+
+def assert_same(a, b, where="state"):
+    """Bit for bit, through any nest."""
+    if isinstance(a, Sealed):
+        a, b = a.arrays, b.arrays
+    if isinstance(a, dict):
+        assert a.keys() == b.keys(), where
+        for key in a:
+            assert_same(a[key], b[key], f"{where}[{key!r}]")
+    elif isinstance(a, list | tuple):
+        assert len(a) == len(b), where
+        for i, pair in enumerate(zip(a, b, strict=True)):
+            assert_same(*pair, f"{where}[{i}]")
+    elif isinstance(a, np.ndarray | torch.Tensor):
+        assert a.dtype == b.dtype, where
+        assert np.array_equal(np.asarray(a), np.asarray(b)), where
+    else:
+        assert a == b, where
+
+
+def assert_same_training(dir_a, dir_b):
+    """Networks, optimiser, replay, generators and environments, and every logged value but the times."""
+    a, b = last_checkpoint(dir_a), last_checkpoint(dir_b)
+    del a["runner"], b["runner"]
+    assert_same(a, b)
+    for role in ("actor", "learner"):
+        rows_a, rows_b = ([_untimed(row) for row in table(dir, role)] for dir in (dir_a, dir_b))
+        assert rows_a == rows_b
+
+
+def _untimed(row):
+    return {name: value for name, value in row.items() if "second" not in name}
+
+
+def one_row(observation, *, stream=0, reward=0.0, discount=1.0, first=False, last=False, legal=None):
+    return Rows(
+        stream=np.array([stream]),
+        observation=np.array([observation]),
+        reward=np.array([reward], float),
+        discount=np.array([discount], float),
+        first=np.array([first]),
+        last=np.array([last]),
+        legal=None if legal is None else np.array([legal], bool),
+    )
