@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Self, get_type_hints
 
@@ -53,11 +53,7 @@ def setting(help: str, default: Any = AUTO, *, fixed: bool = False) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, "fixed": fixed})
 
 
-@functools.cache
-def setting_types(cls: type) -> dict[str, Any]:
-    return get_type_hints(cls, include_extras=True)
-
-
+setting_types: Callable[[type], dict[str, Any]] = functools.cache(functools.partial(get_type_hints, include_extras=True))
 _adapter = functools.cache(TypeAdapter)
 
 

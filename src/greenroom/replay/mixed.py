@@ -88,7 +88,8 @@ class MixedReplay(Replay):
             columns.setdefault(name, values)
         if self._storage is not None and not self.has_legal_moves:
             columns["legal"] = None
-        return Batch(**columns | {"probability": draw.probability32()})
+        columns["probability"] = draw.probability32()
+        return Batch(**columns)
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         is_shown = ids < 0

@@ -18,7 +18,7 @@ def digest(arrays: Arrays, text: str = "") -> str:
     hasher = hashlib.blake2b(text.encode(), digest_size=16)
     for name in sorted(arrays):
         hasher.update(f"{name} {arrays[name].dtype} {arrays[name].shape}".encode())
-        hasher.update(np.ascontiguousarray(arrays[name]))
+        hasher.update(np.ascontiguousarray(arrays[name]).data)
     return hasher.hexdigest()
 
 

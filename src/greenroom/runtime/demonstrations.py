@@ -69,7 +69,7 @@ def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec) -> tuple[Rows, 
     checker = Checker(name, spec, use_action_mask=True, recorded=True)
     steps, actions = [checker.first(observations[0], infos[0])], np.zeros(length + 1, np.int64)
     for t, action in enumerate(episode.actions):
-        allowed = range(count) if steps[t].legal is None else np.flatnonzero(steps[t].legal)
+        allowed = range(count) if (legal := steps[t].legal) is None else np.flatnonzero(legal)
         own = [int(each) + first_action(spec.actions) for each in allowed]
         if np.size(action) != 1 or (action := np.asarray(action).item()) not in own:
             raise InputError(f"{name} has {action} in `actions` at step {t + 1}, where the choices are {own}.")

@@ -60,7 +60,7 @@ class EpisodeTracker:
         ]
         self._watched = bool(observers)
         self._actions: dict[int, Any] = {}
-        self._unstarted: dict[int, Sequence[int]] = {}  # by stream: observers that joined in mid-episode
+        self._unstarted: dict[int, list[int]] = {}  # by stream: observers that joined in mid-episode
         self._seen: set[int] = set()  # streams that have had a row; in a game, a seat may still be waiting
         self._offset = first_action(env.spec.actions)
 

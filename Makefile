@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PEER := .venv-sb3
+
+.PHONY: setup demo test lint bench-learning bench-pong bench-paper bench-speed bench-replay
+
+setup: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/greenroom train dqn --env CartPole-v1 --steps 100000 --stop-at 500 --eval-episodes 20
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+# TASKS picks some of them: make bench-learning TASKS="dqn-cartpole r2d2-cue"
+bench-learning: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt popgym
+	$(BIN)/python benchmarks/learning.py $(TASKS)
+
+bench-pong: setup
+	$(BIN)/python benchmarks/learning.py dqn-pong
+
+bench-paper: setup
+	$(BIN)/python benchmarks/paper_networks.py
+
+bench-replay: setup
+	$(BIN)/python benchmarks/replay.py
+
+$(PEER)/installed: constraints.txt
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)" "$$(grep '^ale-py==' constraints.txt)" \
+		stable-baselines3==2.9.2 opencv-python-headless tensorboard
+	touch $@
+
+bench-speed: setup $(PEER)/installed
+	$(BIN)/python benchmarks/speed.py --peer-python $(PEER)/bin/python
