@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEER := .venv-sb3
 
-.PHONY: setup demo test lint bench-learning bench-pong bench-paper bench-speed bench-replay
+.PHONY: setup demo test lint bench-learning bench-probes bench-pong bench-paper bench-speed bench-replay
 
 setup: $(VENV)/installed
 
@@ -28,6 +28,9 @@ lint: setup
 bench-learning: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt popgym
 	$(BIN)/python benchmarks/learning.py $(TASKS)
+
+bench-probes: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/probes.py
 
 bench-pong: setup
 	$(BIN)/python benchmarks/learning.py dqn-pong

@@ -66,8 +66,8 @@ def run(name, seed, out, further):
     fresh = gr.evaluate(folder, episodes=task.fresh_episodes, seed=1000 + seed)
     seats = [f"; seat {i} wins {s['win_rate']:.1%}, loses {s['loss_rate']:.1%}" for i, s in enumerate(fresh.seats)]
     print(
-        f"{name}, seed {seed}: best evaluation {best['value']:.2f} at {best['env_steps']:,} steps, {seconds:,.0f} s from "
-        f"launch to exit; {fresh.episodes} fresh episodes: {fresh.return_mean:.2f} (std {fresh.return_std:.2f})",
+        f"{name}, seed {seed}: best evaluation {best['value']:.2f} at {best['env_steps']:,} steps, {seconds:,.0f} s "
+        f"from launch to exit; {fresh.episodes} fresh episodes: {fresh.return_mean:.2f} (std {fresh.return_std:.2f})",
         *seats,
         sep="",
         flush=True,

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from greenroom.envs.spaces import notice_once
+from greenroom.core.errors import notice_once
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -186,6 +186,10 @@ def test_observations_may_come_step_by_step():
         ({"rewards": [np.nan] * 20}, r"has a non-finite reward \(nan\) at step 1"),
         ({"rewards": None}, "has no `rewards`"),
         ({"terminated": None}, "has no `terminated`"),
+        ({"terminated": "False"}, "must have one true or false"),
+        ({"terminated": [False] * 7}, "must have one true or false"),
+        ({"actions": np.array(1)}, "must have a list or array of `actions`"),
+        ({"rewards": {"a": 1}}, "must have a list or array of `rewards`"),
         ({"terminated": [True] * 20}, "is `terminated` at step 1, before its end"),
         ({"legal": [[0, 1]] * 21}, r"has 0 in `actions` at step 1, where the choices are \[1\]"),
         ({"legal": [[1, 1]] * 21}, ": Either every step or none must come with legal"),
@@ -193,8 +197,41 @@ def test_observations_may_come_step_by_step():
 )
 def test_a_mismatch_names_the_episode_and_the_field(change, message):
     with pytest.raises(gr.InputError, match=f"Episode 1 ?{message}"):
-        train(CHAIN, demonstrations=[SOLVED, SOLVED | change])
-    assert not Path("run").exists()
+        gr.DQN(gr.make_env(CHAIN).spec, demonstrations=[SOLVED, SOLVED | change])
+
+
+def test_masks_are_dropped_where_the_run_has_none():
+    [episode] = random_episodes("greenroom/LegalMoves-v0", 1)
+    train("greenroom/Discount-v0", demonstrations=[dataclasses.replace(episode, actions=[1, 1])], steps=40)
+    fields = last_checkpoint("run")["demonstrations"]["main"]["store"]["storage"]["fields"]
+    assert "legal" not in [name for name, _, _ in fields]
+
+
+def test_tensors_are_read_as_arrays():
+    tensors = {name: torch.tensor(values) for name, values in SOLVED.items()}
+    agents = [gr.DQN(gr.make_env(CHAIN).spec, demonstrations=[each]) for each in (SOLVED, tensors)]
+    assert_same(*(agent.state_dict()["demonstrations"] for agent in agents))
+
+
+def test_one_episode_is_not_a_list_of_them():
+    with pytest.raises(gr.InputError, match="not one Episode"):
+        gr.save_episodes(gr.Episode(**SOLVED), "shown")
+
+
+def test_settings_saved_without_demonstrations_are_pointed_out(caplog):
+    train(CHAIN, steps=40)
+    train(CHAIN, dir="second", config="run/config.toml", demonstrations=[SOLVED], steps=40)
+    assert "is for a run without demonstrations" in caplog.text
+    with pytest.raises(gr.InputError, match="demonstrations cannot change"):
+        gr.resume("second", demonstrations="others")
+
+
+def test_recording_again_adds_other_episodes():
+    train("CartPole-v1")
+    for folder in ("shown", "shown", "again"):
+        gr.record("run", episodes=1, out=folder)
+    first, second, again = (each.observations[0] for name in ("shown", "again") for each in gr.load_episodes(name))
+    assert again.tolist() == first.tolist() != second.tolist()
 
 
 @pytest.mark.parametrize(
@@ -214,10 +251,12 @@ def test_demonstrations_that_are_not_there(settings, message):
 
 
 def test_a_pickle_is_refused_unread():
-    Path("episodes.pkl").write_bytes(pickle.dumps(toys.Trap()))
-    with pytest.raises(gr.InputError, match=r"episodes\.pkl is damaged or is not a Greenroom file"):
-        train(CHAIN, demonstrations="episodes.pkl")
+    for name, message in (("a.pkl", "is not an episode file"), ("a.safetensors", "is damaged")):
+        Path(name).write_bytes(pickle.dumps(toys.Trap()))
+        with pytest.raises(gr.InputError, match=f"{name} {message}"):
+            train(CHAIN, demonstrations=name)
     assert not Path("marker").exists()
+    assert not Path("run").exists()
 
 
 def test_record_writes_what_it_reports_and_train_reads_it(capsys):
@@ -259,6 +298,21 @@ def test_a_minari_data_set_by_path_or_by_id(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
     with pytest.raises(gr.InputError, match="`minari` extra"):
         gr.load_episodes("taxi/random-v0")
+
+
+@pytest.mark.filterwarnings("ignore:.*(is set to None|env_spec is None)")
+def test_minari_may_not_run_code_and_its_lossy_images_are_pointed_out(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    images = np.zeros((2, 32, 32, 3), np.uint8)
+    buffer = EpisodeBuffer(observations=images, actions=[0], rewards=[0], terminations=[True], truncations=[False])
+    own = {"observation_space": spaces.Box(0, 255, (32, 32, 3), np.uint8), "action_space": spaces.Discrete(2)}
+    minari.create_dataset_from_buffers("pixels-v0", [buffer], **own)
+    assert len(gr.load_episodes("pixels-v0")) == 1
+    assert "as JPEG" in caplog.text
+    metadata = Path("pixels-v0/data/metadata.json")
+    metadata.write_text(metadata.read_text().replace('"action_space"', '"other"'))
+    with pytest.raises(gr.InputError, match="does not state its spaces"):
+        gr.load_episodes("pixels-v0")
 
 
 def test_a_format_1_episode_opens_whole():

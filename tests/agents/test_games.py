@@ -106,6 +106,18 @@ def test_rewards_between_turns_are_summed_and_earlier_ones_only_logged():
     assert [record[f"seat_{seat}_return"] for seat in range(3)] == [5, 7, 8]
 
 
+def test_every_member_of_the_winning_team_wins(monkeypatch):
+    monkeypatch.setattr(RelayState, "returns", lambda state: [1.0, 1.0, -1.0])
+    train(Relay(), steps=300)
+    seats = gr.evaluate("run", env=Relay(), episodes=1).seats
+    assert [(seat["win_rate"], seat["loss_rate"]) for seat in seats] == [(1, 0), (1, 0), (0, 1)]
+
+
+def test_a_game_with_a_generator_of_its_own_follows_the_seed():
+    a, again, b = (gr.make_env("open_spiel/negotiation", seed=seed).reset().observation.tolist() for seed in (1, 1, 2))
+    assert a == again != b
+
+
 def test_each_seat_learns_its_own_values_with_one_discount_per_turn():
     train(Relay(), steps=1_200, discount=0.5, learning_rate=0.01, samples_per_insert=16, eval_episodes=0)
     values = [column("run", "learner", f"seat_{seat}/{name}")[-1] for seat, name in ((1, "updates"), (2, "updates"))]
@@ -185,6 +197,8 @@ def test_a_game_for_one_is_an_ordinary_task():
     ("env", "settings", "message"),
     [
         ("open_spiel/matrix_rps", {}, "simultaneous game"),
+        ("open_spiel/crossword", {}, "no tensor"),
+        ("open_spiel/nfg_game", {}, "Cannot load"),
         ("open_spiel/tictactoe", {}, "Did you mean 'tic_tac_toe'"),
         ("open_spiel/kuhn_poker(seats=3)", {}, "Unknown parameter of kuhn_poker 'seats'"),
         ("open_spiel/kuhn_poker(players=99)", {}, "Cannot load"),

@@ -239,6 +239,38 @@ class Forgetful(toys.Recurrent):
         return torch.stack([output for output, _ in outputs], 1), outputs[-1][1]
 
 
+class Stateless(toys.Recurrent):
+    """Its unroll is right only from the initial state, or with `blind` only while the previous action is 0."""
+
+    def __init__(self, spec, blind=False):
+        super().__init__(spec)
+        self.blind = blind
+
+    def unroll(self, observation, previous_action, reward, state):
+        outputs, state = [], state if self.blind else self.initial_state(len(reward))
+        for t in range(reward.shape[1]):
+            output, state = self(observation[:, t], previous_action[:, t] * (not self.blind), reward[:, t], state)
+            outputs.append(output)
+        return torch.stack(outputs, 1), state
+
+
+class LearnedStart(toys.Recurrent):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.start = nn.Parameter(torch.randn(8))
+
+    def initial_state(self, batch_size):
+        return super().initial_state(batch_size) | {"hidden": self.start.expand(batch_size, -1)}
+
+
+def test_a_random_initial_state_is_saved_with_the_weights(caplog):
+    module = LearnedStart(gr.make_env("greenroom/Cue-v0").spec)
+    train("greenroom/Cue-v0", agent="r2d2", network=module)
+    assert "will not be learned" in caplog.text
+    memory = gr.load_policy("run", network=LearnedStart)._stream.state.memory
+    assert memory["state"][0, :8].tolist() == module.start.tolist()
+
+
 class TimeMajor(toys.Recurrent):
     def initial_state(self, batch_size):
         return torch.zeros(1, batch_size, 8)
@@ -256,6 +288,9 @@ class TwoHeads(nn.Linear):
     ("agent", "settings", "message"),
     [
         ("r2d2", {"network": Forgetful}, "does not equal its single steps"),
+        ("r2d2", {"network": Stateless}, "does not equal its single steps"),
+        ("r2d2", {"network": lambda spec: Stateless(spec, blind=True)}, "does not equal its single steps"),
+        ("r2d2", {"network": nn.Sequential(nn.Linear(4, 2), nn.Unflatten(1, (1, 2)))}, "no further axis"),
         ("r2d2", {"network": TimeMajor}, "batch as its first axis"),
         ("r2d2", {"network": nn.Linear(4, 2)}, "would remember nothing"),
         ("r2d2", {"network": nn.Linear(5, 2)}, r"observations of shape \[3, 4\]"),
@@ -275,6 +310,38 @@ class TwoHeads(nn.Linear):
 def test_what_cannot_work_is_named(agent, settings, message):
     with pytest.raises(gr.InputError, match=message):
         train("greenroom/Cue-v0", agent=agent, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"network": TwoHeads}, "remembers nothing"),
+        ({"torso": nn.Sequential(nn.Linear(4, 4), nn.Dropout())}, "With Dropout in the network"),
+        ({"steps": 14}, "only if episodes are short"),
+    ],
+)
+def test_what_may_be_a_mistake_is_pointed_out(settings, message, caplog):
+    train("greenroom/Cue-v0", agent="impala", **settings)
+    assert message in caplog.text
+
+
+def test_r2d2s_defaults_follow_what_was_given():
+    vector, paper = gr.make_environment_spec(toys.Counting()), R2D2Agent.presets["paper"]
+    assert build("r2d2", vector, **paper)[0].config.hidden_sizes == (512,)
+    assert build("r2d2", ATARI, **paper | {"torso_type": "residual"})[0].config.hidden_sizes == (512,)
+    assert build("r2d2", vector, epsilon_end=0.2)[0].config.epsilon_mode == "shared"
+
+
+def test_impala_says_when_its_rate_has_run_out_and_how_deep_its_queue_was(caplog):
+    env, logger = gr.make_env(toys.Counting()), gr.InMemoryLogger()
+    agent = gr.IMPALA(env.spec, steps=50, learning_rate_decay=True, logger=logger, log_every=100)
+    gr.EnvironmentLoop(env, agent).run(num_steps=115)
+    assert caplog.text.count("fallen to 0") == 1
+    assert logger.records[0]["queue_depth"] == 8
+    smaller = gr.IMPALA(env.spec, batch_size=2)
+    smaller.load_state_dict(agent.state_dict())
+    gr.EnvironmentLoop(env, smaller).run_episode()
+    assert smaller.updates == agent.updates + 4
 
 
 def test_impala_trains_a_users_memoryless_network_in_place_by_their_loss():

@@ -7,7 +7,8 @@ from support import frames_of, train
 
 import greenroom as gr
 from greenroom.envs.atari import with_protocol
-from greenroom.envs.config import AtariConfig
+from greenroom.envs.config import AtariConfig, EnvConfig
+from greenroom.envs.source import EnvSource
 
 
 @pytest.mark.parametrize(
@@ -114,3 +115,13 @@ def test_the_twin_that_renders_plays_the_same_game():
 def test_settings_that_would_be_ignored_are_refused(env_id, settings, message):
     with pytest.raises(gr.InputError, match=message):
         gr.make_env(env_id, **settings)
+
+
+def test_an_id_without_a_version_has_the_protocol_too():
+    assert gr.make_env("ALE/Pong").spec.observations.shape == (4, 84, 84)
+
+
+def test_an_evaluation_id_brings_its_own_sticky_actions():
+    source = EnvSource.create("PongNoFrameskip-v4", EnvConfig(), AtariConfig(atari_frame_stack=2))
+    sticky, plain = (source.for_evaluation(env).atari for env in ("ALE/Pong-v5", "PongNoFrameskip-v4"))
+    assert (sticky.atari_sticky_probability, sticky.atari_frame_stack, plain) == (0.25, 2, source.atari)

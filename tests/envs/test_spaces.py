@@ -1,6 +1,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from support import last_checkpoint, train
 from toys import Counting, Spaced, stacked_catch
@@ -8,6 +9,7 @@ from toys import Counting, Spaced, stacked_catch
 import greenroom as gr
 from greenroom.core.spec_json import spec_from_json, spec_to_json
 from greenroom.core.specs import FrameStack
+from greenroom.networks.inputs import Inputs
 
 IMAGE = spaces.Box(0, 255, (20, 24, 3), np.uint8)
 NESTED = spaces.Dict(camera=IMAGE, arm=spaces.Dict(joints=spaces.Box(-1, 1, (3,)), grip=spaces.Discrete(2)))
@@ -113,3 +115,18 @@ def test_gymnasiums_frame_stack_is_stored_one_frame_a_step(padding):
     assert isinstance(gr.make_environment_spec(make()).observations, FrameStack)
     train(make)
     assert last_checkpoint("run")["replay"]["replays"]["main"]["design"]["history"] == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "top", "dtype", "expected", "brightest"),
+    [
+        ((8, 8, 12), 10, np.uint8, (12, 8, 8), 1),
+        ((12, 8, 8), 65535, np.uint16, (12, 8, 8), 1),
+        ((3, 9, 10), 0.5, np.float32, (3, 9, 10), 0.5),
+        ((9, 10, 3), 1e9, np.float32, (3, 9, 10), 1e9),
+    ],
+)
+def test_images_arrive_channels_first_and_scaled_by_their_bound(shape, top, dtype, expected, brightest):
+    inputs = Inputs(gr.make_env(Spaced(spaces.Box(0, top, shape, dtype))).spec.observations, center_images=False)
+    image = inputs(torch.from_numpy(np.full((1, *shape), top, dtype)))
+    assert (image.shape[1:], image.max().item()) == (expected, pytest.approx(brightest))

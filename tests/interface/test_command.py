@@ -12,6 +12,7 @@ from support import column, flags, frames_of, summary, train
 
 from greenroom.cli.main import main
 
+TRAIN = ["train", "dqn", "--dir", "run"]
 CATCH = ["train", "dqn", "--env", "greenroom/Catch-v0", "--dir", "run"]
 
 
@@ -45,10 +46,17 @@ def test_train_resume_and_eval(capsys):
     assert len(frames_of("out/a.mp4")) == 8
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert main([*CATCH[:-2], "--dir=~/a", "--steps", "40", *flags()]) == 0
+    assert main(["eval", "~/a"]) == 0
+    assert summary("home/a")["env_steps"] == 40
+
+
 def test_flags_of_every_kind():
     kinds = ["--no-double", "--noisy", "--dueling", "false", "--hidden-sizes", "8", "4", "--max-gradient-norm", "none"]
     kwargs = ["--env-kwargs", "is_slippery=False", "map_name=8x8", '{"success_rate": 0.5}']
-    assert main([*CATCH, "--env", "FrozenLake-v1", "--steps", "40", *flags(), *kinds, *kwargs]) == 0
+    assert main([*TRAIN, "--env", "FrozenLake-v1", "--steps", "40", *flags(), *kinds, *kwargs]) == 0
     config = tomllib.loads(Path("run/config.toml").read_text())
     assert [config[name] for name in ("double", "noisy", "dueling", "hidden_sizes")] == [False, True, False, [8, 4]]
     assert config["max_gradient_norm"] == "none"
@@ -63,7 +71,7 @@ def test_code_from_a_file_is_found_again_from_another_folder(tmp_path, monkeypat
         "def logger(dir):\n    return gr.CSVLogger(dir / 'mine.csv')\n"
     )
     code = ["--env", "mine.py:env", "--network", "mine.py:dropout_network", "--observer", "mine.py:ActionSum"]
-    assert main([*CATCH, *code, "--logger", "mine.py:logger", "--steps", "50", *flags()]) == 0
+    assert main([*TRAIN, *code, "--logger", "mine.py:logger", "--steps", "50", *flags()]) == 0
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert main(["resume", "../run", "--steps", "100"]) == 0
@@ -88,18 +96,22 @@ def test_a_module_in_the_working_directory_can_register_an_id():
         (["train"], "Name the agent"),
         (["train", "ppo", "--env", "CartPole-v1"], "Unknown agent 'ppo'"),
         (["train", "dqn"], "No environment"),
-        ([*CATCH, "--env", "CartPol-v1"], "Did you mean: `CartPole`"),
-        ([*CATCH, "--env", "ALE/Pnog-v5"], "Unknown environment"),
-        ([*CATCH, "--env", "nowhere:make"], "Cannot import 'nowhere'"),
-        ([*CATCH, "--env", "nowhere.py:make"], "no such file"),
-        ([*CATCH, "--env", "toys:nothing"], "toys has no 'nothing'"),
-        ([*CATCH, "--env", "toys:ActionSum"], "not a Gymnasium or dm_env environment"),
-        ([*CATCH, "--env", "toys:Faulty"], "missing a required argument: 'fault'"),
-        ([*CATCH, "--env", "Pendulum-v1"], "needs a Discrete action space"),
+        ([*TRAIN, "--env", "CartPol-v1"], "Did you mean: `CartPole`"),
+        ([*TRAIN, "--env", "ALE/Pnog-v5"], "Unknown environment"),
+        ([*TRAIN, "--env", "nowhere:make"], "Cannot import 'nowhere'"),
+        ([*TRAIN, "--env", "nowhere.py:make"], "no such file"),
+        ([*TRAIN, "--env", "toys:nothing"], "toys has no 'nothing'"),
+        ([*TRAIN, "--env", "toys:ActionSum"], "not a Gymnasium or dm_env environment"),
+        ([*TRAIN, "--env", "toys:Faulty"], "missing a required argument: 'fault'"),
+        ([*TRAIN, "--env", "Pendulum-v1"], "needs a Discrete action space"),
         ([*CATCH, "--env-kwargs", "size=3"], "unexpected keyword argument 'size'"),
         ([*CATCH, "--env-kwargs", "size"], "neither KEY=VALUE"),
         ([*CATCH, "--eval-env", "CartPole-v1"], "CartPole-v1 has observations"),
         ([*CATCH, "--discont", "0.9"], "Did you mean '--discount'"),
+        ([*CATCH, "--lr", "0.1"], "Did you mean '--learning-rate'"),
+        ([*CATCH, "--env", "CartPole-v1"], "one environment, but 2"),
+        ([*TRAIN, "--env", "./mine:Walk"], "must end in .py"),
+        ([*TRAIN, "--env", "FrozenLake-v1", "--env-kwargs", "map_name=9x9"], "does not accept env_kwargs"),
         ([*CATCH, "--discount", "1.5"], "discount: it must be less than or equal to 1"),
         ([*CATCH, "--discount", "nan"], "for discount"),
         ([*CATCH, "--steps", "many"], "for steps: expected a number"),
@@ -107,7 +119,7 @@ def test_a_module_in_the_working_directory_can_register_an_id():
         ([*CATCH, "--steps", "0"], "for steps"),
         ([*CATCH, "--head", "iqn"], "'scalar', 'c51' or 'quantile'"),
         ([*CATCH, "--preset", "best"], "Unknown dqn preset 'best'"),
-        ([*CATCH, "--env", "CartPole-v1", "--preset", "paper", "--steps", "5000"], "Learning would never start"),
+        ([*TRAIN, "--env", "CartPole-v1", "--preset", "paper", "--steps", "5000"], "Learning would never start"),
         ([*CATCH, "--min-replay-size", "100", "--max-replay-size", "50"], "Learning would never start"),
         ([*CATCH, "--max-replay-size", "10", "--num-envs", "8"], "Raise it to at least 32"),
         ([*CATCH, "--max-replay-size", "1e13"], "GB of memory"),

@@ -1,5 +1,6 @@
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -152,3 +153,32 @@ def test_training_leaves_the_process_as_it_found_it():
 
 def test_every_public_name_exists():
     assert all(getattr(gr, name).__name__ == name for name in gr.__all__)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "rate"),
+    [(torch.optim.SGD, 0.25), (partial(torch.optim.SGD, momentum=0.5), 0.25), (partial(torch.optim.SGD, lr=0.5), 0.5)],
+)
+def test_an_optimizer_class_gets_the_learning_rate_unless_it_has_its_own(optimizer, rate):
+    train(agent="impala", optimizer=optimizer, learning_rate=0.25)
+    assert column("run", "learner", "learning_rate")[-1] == rate
+
+
+@pytest.mark.parametrize("agent", ["dqn", "r2d2"])
+def test_a_frozen_part_keeps_its_statistics(agent, caplog):
+    frozen = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Dropout()).requires_grad_(False)
+    assert train(agent=agent, torso=nn.Sequential(frozen, nn.Linear(64, 8))).updates > 0
+    assert not frozen[1].running_mean.any()
+    assert "learner's outputs differ" not in caplog.text
+
+
+def test_copies_of_a_dm_env_object_are_not_multiplied_unasked(caplog):
+    train(gr.testing.DiscreteEnvironment(), agent="impala", num_envs="auto")
+    assert last_checkpoint("run")["collector"]["num_streams"] == 1
+    train(gr.testing.DiscreteEnvironment(), dir="second", num_envs=2)
+    assert "share its random state" in caplog.text
+
+
+def test_an_evaluation_ends_with_its_first_endless_episode():
+    train(lambda: toys.Counting(length=10**9), steps=40, eval_episodes=3)
+    assert column("run", "evaluator", "eval_episodes") == column("run", "evaluator", "episodes_cut") == [1, 1]

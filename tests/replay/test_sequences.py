@@ -165,8 +165,8 @@ def test_demonstrations_survive_ten_turnovers_and_keep_their_share(ratio, share)
     assert (replay.size, replay.limiter.inserts) == (30, 330)
 
 
-@pytest.mark.parametrize(("ratio", "shown", "own"), [(None, 3 / 60, 1 / 60), (0.5, 1 / 10, 1 / 30)])
-def test_probabilities_are_over_one_replay_or_within_each_store(ratio, shown, own):
+@pytest.mark.parametrize(("ratio", "shown", "own"), [(None, 3 / 60, 1 / 60), (0.5, 1, 1)])
+def test_probabilities_are_over_one_replay_or_relative_to_each_stores_average(ratio, shown, own):
     replay = mixed(ratio, Prioritized(1.0))
     fill(replay, 3)
     ids = replay.draw(2_000).ids

@@ -25,7 +25,10 @@ from support import (
 )
 
 import greenroom as gr
+from greenroom.core import machine
+from greenroom.envs.diagnostics import Catch
 from greenroom.replay.storage import MemoryStorage
+from greenroom.runs.checkpoints import CheckpointStore
 from greenroom.runs.folder import RunFolder
 
 
@@ -167,8 +170,50 @@ def test_kill_9_then_resume_equals_a_run_that_was_never_killed():
 def test_a_run_killed_before_any_checkpoint_starts_again():
     train(dir="straight")
     shutil.copytree("straight", "run", ignore=shutil.ignore_patterns("checkpoints"))
+    before = contents("run")
+    with pytest.raises(gr.InputError, match="are gone"):  # deleted, and not never written
+        gr.resume("run")
+    assert contents("run") == before
+    RunFolder(Path("run")).write_summary(summary("run") | {"checkpoint": None})
     gr.resume("run")
     assert_same_training("straight", "run")
+
+
+def test_a_damaged_chunk_is_written_again_after_going_back():
+    train(steps=200, max_replay_size=320)
+    early = checkpoints("run").load(100)["replay"]["replays"]["main"]["storage"]["sealed"]
+    for path in Path("run/checkpoints/chunks").iterdir():
+        if path.stem not in {chunk.digest for chunk in early}:
+            path.write_bytes(b"cut")
+    with pytest.raises(gr.InputError, match="--checkpoint 100"):
+        gr.resume("run")
+    gr.resume("run", checkpoint=100)
+    assert gr.resume("run", steps=210).env_steps == 210
+
+
+def test_a_replay_that_is_being_resumed_is_not_counted_against_its_own_room(monkeypatch):
+    train(steps=200)
+    order = []
+    monkeypatch.setattr(machine, "free_memory_bytes", lambda: order.append("room") or 10**9)
+    read = CheckpointStore._read_chunk
+    monkeypatch.setattr(CheckpointStore, "_read_chunk", lambda *given: order.append("chunk") or read(*given))
+    gr.resume("run")
+    assert order[0] == "room" != order[-1]
+
+
+def test_a_renderer_that_fails_late_costs_only_the_video(caplog):
+    class Brittle(Catch):
+        def render(self):
+            return super().render()[..., :1] if self.state["t"] < 3 else 1 / 0
+
+    assert train(Brittle, video=True).video is None
+    assert "no video: ZeroDivisionError" in caplog.text
+
+
+def test_a_mask_of_minus_infinity_is_not_divergence():
+    network = toys.dropout_network(gr.make_env("greenroom/Catch-v0").spec)
+    network.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    assert train(network=network).updates > 0
 
 
 def alive(pid):

@@ -211,8 +211,8 @@ def test_python_objects_must_be_passed_again():
 
 
 def test_init_from_takes_the_weights_and_nothing_else(tmp_path):
-    train(center_images=True)
-    result = train(dir="second", init_from="run", learning_rate=0, steps=50, seed=1, center_images=True)
+    train(center_images=True, dueling=False)
+    result = train(dir="second", init_from="run", learning_rate=0, steps=50, seed=1)
     learner = last_checkpoint("second")["learners"]["main"]["learner"]
     best = snapshots.read(snapshots.find(tmp_path / "run", "best")).weights
     assert_same(learner["online"], best)
@@ -222,3 +222,51 @@ def test_init_from_takes_the_weights_and_nothing_else(tmp_path):
         train(dir="third", init_from="run", hidden_sizes=(9,))
     with pytest.raises(gr.InputError, match="has observations"):
         train("CartPole-v1", dir="third", init_from="run")
+    with pytest.raises(gr.InputError, match="are for dqn, not r2d2"):
+        train(agent="r2d2", dir="third", init_from="run")
+
+
+def test_init_from_leaves_the_atoms_to_the_settings():
+    train(head="c51", min_value=-1, max_value=1)
+    train(dir="second", init_from="run", max_value=5)
+    assert gr.load_policy("second")._stream.policy._network.atoms[[0, -1]].tolist() == [-1, 5]
+
+
+def test_env_kwargs_keep_their_types():
+    seen, kwargs = [], {"shape": (2, 3), "table": {1: None}}
+
+    def env(**given):
+        seen.append(given)
+        return toys.Counting()
+
+    train(env, env_kwargs=kwargs, steps=40)
+    gr.resume("run", env=env, steps=50)
+    gr.evaluate("run", env=env)
+    assert seen == [kwargs] * 5
+
+
+@pytest.mark.parametrize("change", [{"max_episode_steps": 2}, {"best_metric": "return_min"}])
+def test_a_best_score_under_other_conditions_is_kept_apart(change):
+    train("toys:Counting")
+    assert gr.resume("run", steps=200, **change).best_score == change.get("max_episode_steps", 5)
+    assert [gr.load_policy("run", which=name).env_steps for name in ("best-until-100", "best")] == [100, 200]
+
+
+def test_a_lowered_time_limit_ends_an_episode_that_is_past_it():
+    train(steps=40)
+    gr.resume("run", steps=45, max_episode_steps=2)
+    assert column("run", "actor", "episode_length")[-3:] == [6, 2, 2]
+
+
+@pytest.mark.parametrize("limit", [{"episodes": 6}, {"stop_at": -1}])
+def test_resume_names_the_limit_that_holds_it_back(limit, caplog):
+    steps = train(**limit).env_steps
+    assert gr.resume("run", steps=500).env_steps == steps
+    assert f"reached its {next(iter(limit))} already" in caplog.text
+
+
+def test_another_optimizer_is_refused_and_does_not_stick():
+    train(steps=40)
+    with pytest.raises(gr.InputError, match="saved optimizer is Adam"):
+        gr.resume("run", steps=60, optimizer=toys.rmsprop)
+    assert gr.resume("run", steps=60).env_steps == 60

@@ -1,7 +1,7 @@
 """What the agents that learn from sequences have in common: building, stepping and unrolling their network."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,14 @@ from greenroom.core import nest
 from greenroom.core.protocols import PREVIOUS_ACTION, PolicyState
 from greenroom.core.rows import Batch, Extras, Rows
 from greenroom.core.specs import EnvironmentSpec, ImageLayout, count_actions
-from greenroom.networks.custom import as_module, probe
+from greenroom.networks.custom import as_module, mode_dependent_layers, probe
 from greenroom.networks.inputs import Inputs, to_tensors
 from greenroom.networks.residual import ResidualTorso
 from greenroom.networks.sequence import Composed, Custom, SequenceNetwork, Steps
 from greenroom.networks.torsos import ConvTorso, Flatten, NestTorso, dense_layers
 from greenroom.replay import STATE
+
+log = logging.getLogger("greenroom")
 
 VERSION = "version"  # the extra that says which weights chose an action
 
@@ -36,9 +38,10 @@ def make_network(
 ) -> SequenceNetwork:
     """`head` builds the layers after the memory. `join` gives a user's whole network's output the same form."""
     inputs = Inputs(spec.observations, center_images=config.center_images)
+    actions = count_actions(spec.actions, "This agent")
     network: SequenceNetwork
     if "network" in parts:
-        network = Custom(inputs, as_module(parts["network"], spec, "network"), join, compute.device)
+        network = Custom(inputs, as_module(parts["network"], spec, "network"), join, actions, compute.device)
     else:
         custom = "torso" in parts
         torso = as_module(parts["torso"], spec, "torso") if custom else NestTorso(spec.observations, _images(config))
@@ -47,7 +50,7 @@ def make_network(
             inputs,
             nn.Sequential(torso, Flatten(), *dense_layers(features, config.hidden_sizes)),
             features=(features, *config.hidden_sizes)[-1],
-            actions=count_actions(spec.actions, "This agent"),
+            actions=actions,
             memory=config.memory,
             memory_size=config.memory_size,
             head=head,
@@ -55,6 +58,12 @@ def make_network(
             bfloat16=compute.bfloat16,
         )
     compute.place(network, inputs)
+    if layers := mode_dependent_layers(network):
+        log.warning(
+            "With %s in the network, the learner's outputs differ from the actor's even under the same weights, which "
+            "distorts stored states and importance ratios. Prefer LayerNorm, or freeze that part.",
+            " and ".join(layers),
+        )
     return network
 
 
@@ -71,11 +80,11 @@ class SequencePolicy:
 
     def __init__(self, network: SequenceNetwork) -> None:
         self._network = network
-        self._initial = network.initial_state.numpy(force=True)
         self.reads_reward = network.has_memory
 
     def initial_memory(self, num_streams: int) -> dict[str, Any]:
-        return {STATE: self._initial.repeat(num_streams, 0), PREVIOUS_ACTION: np.zeros(num_streams, np.int64)}
+        initial = self._network.initial_state.numpy(force=True)
+        return {STATE: initial.repeat(num_streams, 0), PREVIOUS_ACTION: np.zeros(num_streams, np.int64)}
 
     def _choose(self, state: PolicyState, rows: Rows, output: Tensor) -> tuple[np.ndarray, Extras]:
         raise NotImplementedError
@@ -83,7 +92,9 @@ class SequencePolicy:
     @torch.inference_mode()
     def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
         network, memory = self._network, state.memory
-        before = np.where(rows.first[:, None], self._initial, memory[STATE][rows.stream])  # a copy, for replay
+        before = memory[STATE][rows.stream]  # a copy, for replay
+        if rows.first.any():
+            before[rows.first] = network.initial_state.numpy(force=True)
         previous = np.where(rows.first, 0, memory[PREVIOUS_ACTION][rows.stream])
         given = (rows.observation, previous, rows.reward.astype(np.float32))
         device = network.initial_state.device
@@ -128,13 +139,3 @@ def policy_lag(network: SequenceNetwork, batch: Batch, row: int) -> Tensor:
     own = torch.ones_like(batch.valid[:, 0]) if batch.demonstration is None else ~batch.demonstration
     age = network.version - batch.extras[VERSION][:, row] if VERSION in batch.extras else 0
     return (age * own).sum() / own.sum().clamp(min=1)
-
-
-@contextlib.contextmanager
-def training_mode(network: SequenceNetwork) -> Iterator[None]:
-    """A user's dropout and batch norm act on the pass with a gradient alone, and cuDNN differentiates no other."""
-    network.train()
-    try:
-        yield
-    finally:
-        network.eval()

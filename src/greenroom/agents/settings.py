@@ -41,11 +41,11 @@ class EpsilonSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TorsoSettings(Settings):
-    hidden_sizes: Counts = setting("widths of the dense layers that follow any convolutions", fixed=True)
-    conv_filters: Counts = setting("filters of each convolution on images", fixed=True)
-    conv_kernels: Counts = setting("kernel size of each convolution", fixed=True)
-    conv_strides: Counts = setting("stride of each convolution", fixed=True)
-    center_images: bool = setting("subtract the mean image of the first batch, and amplify the rest", fixed=True)
+    hidden_sizes: Counts = setting("widths of the dense layers that follow any convolutions", architecture=True)
+    conv_filters: Counts = setting("filters of each convolution on images", architecture=True)
+    conv_kernels: Counts = setting("kernel size of each convolution", architecture=True)
+    conv_strides: Counts = setting("stride of each convolution", architecture=True)
+    center_images: bool = setting("subtract the mean image of the first batch, and amplify the rest", architecture=True)
 
     def convolutions(self) -> list[tuple[int, int, int]]:
         return list(zip(self.conv_filters, self.conv_kernels, self.conv_strides, strict=True))
@@ -54,9 +54,9 @@ class TorsoSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class MemorySettings(TorsoSettings):
     torso_type: Literal["mlp", "conv", "nature", "residual"] = setting(
-        "how images are read: flattened, by conv_*, by DQN's convolutions, or by IMPALA's", fixed=True
+        "how images are read: flattened, by conv_*, by DQN's convolutions, or by IMPALA's", architecture=True
     )
-    residual_norm: bool = setting("layer norm in the residual torso", fixed=True)
-    memory: Literal["lstm", "gru"] | None = setting("the recurrent layer: lstm, gru or none", fixed=True)
-    memory_size: Count = setting("its width", fixed=True)
-    head_sizes: Counts = setting("widths of the dense layers after it", fixed=True)
+    residual_norm: bool = setting("layer norm in the residual torso", architecture=True)
+    memory: Literal["lstm", "gru"] | None = setting("the recurrent layer: lstm, gru or none", architecture=True)
+    memory_size: Count = setting("its width", architecture=True)
+    head_sizes: Counts = setting("widths of the dense layers after it", architecture=True)

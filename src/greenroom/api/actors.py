@@ -78,7 +78,7 @@ class LearningActor(PolicyActor):
         self._learning = Learning("main", learner, self._replay, compute.device, tuning.prefetch)
         self._logger, self._counter = logger, counter
         self._log_every = run.for_budget(budget.horizon(spec), spec, episode_limit=None).log_every
-        self._logged_at = 0
+        self._logged_at, self._update_is_owed = 0, False
         super().__init__(lineup.policy("train"), spec, self._seed("policy"))
 
     @property
@@ -112,10 +112,11 @@ class LearningActor(PolicyActor):
         self.pretrain()
 
     def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
-        if self._replay.is_queue and not self._replay.limiter.can_insert():
+        if self._replay.is_queue and not self._replay.limiter.can_insert() and self._update_is_owed:
             raise InputError("The agent's queue is full. Call update() after observe, or act with agent.eval_actor().")
         super().observe(action, next_timestep)
         self._stream.state.env_steps += 1
+        self._update_is_owed = True
 
     def _store(self, step: TimeStep, action: np.ndarray, extras: Extras) -> None:
         self._replay.add(self._stream.rows(step), action[None], extras)
@@ -128,6 +129,7 @@ class LearningActor(PolicyActor):
         """Makes the updates that are due. In a replay, steps observed before the first call earn none."""
         before = self.updates
         self._learning.catch_up()
+        self._update_is_owed = False
         self._count_updates(before)
         if self.env_steps // self._log_every > self._logged_at // self._log_every:
             self._logged_at = self.env_steps
@@ -170,7 +172,7 @@ class LearningActor(PolicyActor):
         self._learning.feed.load_state_dict(state["feed"])
         self._stream.state.rng.bit_generator.state = state["rng"]
         self._stream.state.env_steps = self._logged_at = state["env_steps"]
-        self._held = None
+        self._held, self._update_is_owed = None, False
 
 
 class DQN(LearningActor):

@@ -92,28 +92,38 @@ class Assembly:
         values = {name: value for config in configs for name, value in config.given().items()}
         return {"agent": self.plan.agent_name} | self.plan.code_names() | values
 
+    def _check_budget(self) -> None:
+        learning, *others = self.program.learnings.values()
+        bounds = learning.steps_before_first_update(self._streams_per_replay)
+        steps, (least, most) = self.config.steps, (bound * (1 + len(others)) for bound in bounds)
+        if steps is None or steps >= most or learning.pretraining:
+            return
+        warm_up = learning.replay.limiter.min_size
+        cause = f"min_replay_size={warm_up:,}, and then enough for a round of batches" if warm_up else "a whole batch"
+        reason = (
+            f"steps={steps:,}, but the first update may need {most:,} ({cause}). Raise steps, or lower "
+            f"{'min_replay_size, ' * bool(warm_up)}batch_size or num_envs."
+        )
+        if steps < least or learning.replay.windows.period is None:  # only sequences gain much from short episodes
+            raise InputError(f"Learning would never start: {reason}")
+        log.warning("Learning will start only if episodes are short: %s", reason)
+
     def start_afresh(self) -> None:
         spec, collector = self.lineup.spec, self.program.collector
-        learning, *others = self.program.learnings.values()
-        needed = learning.steps_before_first_update(self._streams_per_replay) * (1 + len(others))
-        if self.config.steps is not None and self.config.steps < needed and not learning.pretraining:
-            warm_up = learning.replay.limiter.min_size
-            cause = (
-                f"min_replay_size={warm_up:,}, and then enough for a round of batches" if warm_up else "a whole batch"
-            )
-            raise InputError(
-                f"Learning would never start: steps={self.config.steps:,}, but the first update may need {needed:,} "
-                f"({cause}). Raise steps, or lower {'min_replay_size, ' * bool(warm_up)}batch_size or num_envs."
-            )
+        self._check_budget()
         if self.config.init_from is not None:
             snapshot = snapshots.read(snapshots.find(Path(self.config.init_from), "best"))
             require_compatible(spec, spec_from_json(snapshot.description["spec"]), self.source.name)
+            if (seating := snapshot.description["seating"]) != self.lineup.seating:
+                flag = "with" if seating == "shared" else "without"
+                raise InputError(f"The weights in {self.config.init_from} are for a run {flag} self_play.")
             load_weights(self.lineup.network, snapshot.weights)
         collector.start()
         # An environment's state may hold something that cannot be saved: better to learn that now.
         trees.split(collector.state_dict(), lambda _: "")
         if self._mixed is not None:
-            load_demonstrations(self._mixed, require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS]), spec)
+            source = require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS])
+            load_demonstrations(self._mixed, source, spec, use_legal=collector.restricts_moves)
             self._mixed.require_legal_moves(collector.restricts_moves)
 
     def snapshot(self) -> Snapshot:

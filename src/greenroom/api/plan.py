@@ -1,7 +1,5 @@
 """Gathers a run's settings from preset, file and arguments, or from the run that is resumed."""
 
-import dataclasses
-import json
 import logging
 import os
 from collections.abc import Mapping
@@ -10,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Agent
-from greenroom.api.registry import find_agent, saved_name
-from greenroom.core import code
+from greenroom.api.registry import BUILT_IN, find_agent, saved_name
+from greenroom.core import code, literals
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.settings import AUTO, Settings
 from greenroom.envs.config import AtariConfig, EnvConfig
-from greenroom.runs import config_file, episode_files
+from greenroom.runs import config_file, episode_files, snapshots
 from greenroom.runtime.config import DeviceConfig, RunConfig
 
 log = logging.getLogger("greenroom")
@@ -45,7 +43,18 @@ def layered(config: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return config.given() | dict(arguments)
     if config is not None and not isinstance(config, str | os.PathLike):
         raise InputError(f"config must be a TOML file or a config such as DQNConfig, not {type(config).__name__}.")
-    return ({} if config is None else config_file.read(Path(config))) | dict(arguments)
+    saved = {} if config is None else config_file.read(Path(config))
+    if (
+        _is_absent(saved.get("demonstration_ratio", 0))
+        and DEMONSTRATIONS not in saved
+        and not _is_absent(arguments.get(DEMONSTRATIONS))
+    ):
+        log.warning(
+            "%s is for a run without demonstrations, and its values win over the defaults for one with them. Check "
+            "demonstration_ratio, and for DQN pretrain_updates, prioritized and epsilon.",
+            config,
+        )
+    return saved | dict(arguments)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Plan:
     code: dict[str, Any]
 
     @classmethod
-    def create(cls, agent: Any, given: Mapping[str, Any], *, apply_preset: bool = True) -> "Plan":
+    def create(cls, agent: Any, given: Mapping[str, Any], *, afresh: bool = True) -> "Plan":
         agent_type, given = find_agent(agent), dict(given)
         name = saved_name(agent)
         if (named := given.pop("agent", name)) not in (name, code.UNNAMED):
@@ -74,15 +83,15 @@ class Plan:
             user_code[DEMONSTRATIONS] = str(episode_files.locate(path))
         if "env" not in user_code:
             raise InputError("No environment was given. Name one, as in --env CartPole-v1.")
-        if isinstance(given.get("init_from"), str | os.PathLike) and given["init_from"] not in (
-            "none",
-            "auto",
-        ):
-            given["init_from"] = os.path.abspath(given["init_from"])
+        if isinstance(source := given.get("init_from"), str | os.PathLike) and not _is_absent(source):
+            given["init_from"] = os.path.abspath(os.path.expanduser(source))
         if not is_auto(given.get("env_kwargs", AUTO)):
             given["env_kwargs"] = _plain_kwargs(given["env_kwargs"])
-        if apply_preset:
-            given = with_preset(agent_type, RunConfig.pick(given).preset, given)
+        if afresh:
+            run = RunConfig.pick(given)
+            given = with_preset(agent_type, run.preset, given)
+            if run.init_from is not None:
+                given = _architecture_of(run.init_from, name, agent_type) | given
         values = {k: v for part in setting_classes(agent_type) for k, v in part.pick(given).given().items()}
         return cls(agent_type, name, values, _without_unnamed(user_code))
 
@@ -94,7 +103,7 @@ class Plan:
         agent = changes.get("agent", saved.get("agent"))
         if agent in (None, code.UNNAMED):
             raise InputError("This run's config.toml names no agent that can be imported. Pass agent= again.")
-        return cls.create(agent, given, apply_preset=False)
+        return cls.create(agent, given, afresh=False)
 
     def code_names(self) -> dict[str, Any]:
         return {
@@ -108,16 +117,12 @@ class Plan:
 
     def require_resumable(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         """Refuses a change that would make the saved networks or replay mean something else."""
-        fields = [field for part in setting_classes(self.agent) for field in dataclasses.fields(part)]
-        fixed = [field.name for field in fields if field.metadata.get("fixed")]
+        fixed = [name for part in setting_classes(self.agent) for name in part.names("fixed")]
         names = (before["env"], after["env"])
         if not all(name == code.UNNAMED or code.is_code(name) for name in names):  # code may have moved
             fixed.insert(0, "env")
-        shown = (before.get(DEMONSTRATIONS), after.get(DEMONSTRATIONS))
-        if shown[0] != shown[1] and (None in shown or code.UNNAMED not in shown):
-            before, after = ({**each, DEMONSTRATIONS: each.get(DEMONSTRATIONS)} for each in (before, after))
-            fixed.insert(0, DEMONSTRATIONS)
-        for name in fixed:
+        before, after = ({DEMONSTRATIONS: None, **each} for each in (before, after))
+        for name in (DEMONSTRATIONS, *fixed):
             if name in before and name in after and before[name] != after[name]:
                 raise InputError(
                     f"{name} cannot change when a run resumes: it is {before[name]!r}, not {after[name]!r}. Start "
@@ -131,12 +136,25 @@ def _is_absent(value: Any) -> bool:
 
 def _plain_kwargs(kwargs: Any) -> Any:
     """As a later process will read them back, so that a resumed run builds the same environment."""
-    try:
-        return json.loads(kwargs if isinstance(kwargs, str) else json.dumps(kwargs))
-    except (TypeError, ValueError) as error:
+    restored = literals.restore(kwargs if isinstance(kwargs, str) else literals.storable(kwargs))
+    if not isinstance(restored, dict):
         raise InputError(
-            f"env_kwargs must be plain values that can be saved ({error}). For others, pass a factory as env."
-        ) from None
+            f"env_kwargs must be a dict of plain values that can be saved, not {kwargs!r}. For others, pass a factory "
+            "as env."
+        )
+    return restored
+
+
+def _architecture_of(source: str, agent_name: str, agent: type[Agent]) -> dict[str, Any]:
+    """The settings that give a snapshot's weights their shape and meaning."""
+    description = snapshots.read(snapshots.find(Path(source), "best")).description
+    if description["agent"] != agent_name and {description["agent"], agent_name} <= BUILT_IN.keys():
+        raise InputError(f"The weights in {source} are for {description['agent']}, not {agent_name}.")
+    return {
+        name: value
+        for name, value in description["settings"].items()
+        if name in agent.config_type.names("architecture")
+    }
 
 
 def _without_unnamed(user_code: dict[str, Any]) -> dict[str, Any]:

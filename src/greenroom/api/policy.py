@@ -12,7 +12,7 @@ from greenroom.agents.definition import Budget, Compute
 from greenroom.api.acting import Stream
 from greenroom.api.lineup import Lineup
 from greenroom.api.registry import BUILT_IN, find_agent
-from greenroom.core import code, seeding
+from greenroom.core import code, literals, seeding
 from greenroom.core.errors import InputError
 from greenroom.core.rows import time_step
 from greenroom.core.spec_json import spec_from_json, spec_to_json
@@ -41,6 +41,7 @@ def describe_policy(
     if source is not None:
         preprocessing = {name: getattr(source.config, name) for name in _PREPROCESSING} | source.atari.given()
         environment = {"env": code.name_of(source.env)} | preprocessing
+        environment["env_kwargs"] = literals.storable(source.config.env_kwargs)
     description = {
         "agent": agent_name,
         "settings": lineup.agents[0].config.given(),

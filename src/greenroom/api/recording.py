@@ -11,12 +11,12 @@ import numpy as np
 from greenroom.api.environments import make_env
 from greenroom.api.evaluation import EvalResult, Playback
 from greenroom.api.loop import EnvironmentLoop
-from greenroom.core import nest
+from greenroom.core import nest, seeding
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import Actor, Record
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.envs.single import Environment
-from greenroom.runs.episode_files import Episode, save_episodes
+from greenroom.runs.episode_files import Episode, next_number, save_episodes
 from greenroom.runtime import evaluate as evaluation
 
 
@@ -78,4 +78,6 @@ def record(
         _require_one_player(playback.lineup.spec)
         observers = [lambda: _Recorder(lambda episode: save_episodes([episode], out))]
         envs = playback.environments(limit=1)  # streams that finish early would record episodes that do not count
-        return playback.result(evaluation.play(envs, playback.policy, observers=observers, **playback.options))
+        options = dict(playback.options)
+        options["seed"] = seeding.derive(options["seed"], next_number(out))  # not those that are there already
+        return playback.result(evaluation.play(envs, playback.policy, observers=observers, **options))

@@ -32,6 +32,17 @@ log = logging.getLogger("greenroom")
 
 PathLike = str | os.PathLike[str]
 
+# Scores from before a change to one of these cannot be compared with those after it.
+_JUDGING = (
+    "eval_env",
+    "best_metric",
+    "best_mode",
+    "max_episode_steps",
+    "eval_max_steps",
+    "eval_epsilon",
+    "eval_sampling",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
@@ -114,7 +125,7 @@ def _resume(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> T
         moved = record["machine"] != device.fingerprint()
         other_device = changes.get("device", "auto") not in ("auto", AUTO, saved.get("device"))
         plan = Plan.for_resume(saved, changes, record["tuned"] if moved or other_device else [])
-        parts = _load_checkpoint(folder, number)
+        parts = _load_checkpoint(folder, number, ("runner", "collector"))
         state = parts["runner"] if parts else None
         env_steps = parts["collector"]["env_steps"] if parts else 0
         if state:
@@ -127,9 +138,12 @@ def _resume(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> T
         evaluator = assembly.make_evaluator(folder.snapshots)
         if state:
             require_compatible(assembly.lineup.spec, spec_from_json(state["spec"]), assembly.source.name)
-            assembly.program.load_parts(parts)
-            parts.clear()  # or replay's chunks would outlive their eviction
-            record["changes"] += _differences(state["settings"], assembly.settings(), env_steps, record["changes"])
+            assembly.program.load_parts(_load_checkpoint(folder, number))  # only now, when replay has judged its room
+            changed = _differences(state["settings"], assembly.settings(), env_steps, record["changes"])
+            record["changes"] += changed
+            if any(each["setting"] in _JUDGING for each in changed):
+                state["score"] = None
+                evaluator.keeper.retire_best(f"best-until-{env_steps}")
         else:
             assembly.start_afresh()
         if aside := folder.checkpoints.abandon_after(env_steps):
@@ -138,16 +152,21 @@ def _resume(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> T
         return _run(assembly, evaluator, folder, record, state)
 
 
-def _load_checkpoint(folder: RunFolder, number: int | None) -> dict[str, Any]:
+def _load_checkpoint(folder: RunFolder, number: int | None, only: tuple[str, ...] = ()) -> dict[str, Any]:
     """Empty if the run was killed before its first."""
     numbers = folder.checkpoints.numbers()
     if number is not None and number not in numbers:
         raise InputError(f"{folder.path} has no checkpoint at step {number}. It has: {numbers}.")
     if not numbers:
+        if folder.had_checkpoint():
+            raise InputError(
+                f"The checkpoints of {folder.path} are gone, and starting again there would replace its logs. Put them "
+                "back, or start a new run with --init-from."
+            )
         return {}
     number = numbers[-1] if number is None else number
     try:
-        return folder.checkpoints.load(number)
+        return folder.checkpoints.load(number, only)
     except files.DamagedFile as error:
         earlier = [each for each in numbers if each < number]
         way_out = f" Try an earlier one: {folder.command('resume')} --checkpoint {earlier[-1]}" if earlier else ""
@@ -214,12 +233,15 @@ def _run(
     )
 
 
-def _film_best(assembly: Assembly, evaluator: Evaluator, folder: RunFolder) -> Path:
+def _film_best(assembly: Assembly, evaluator: Evaluator, folder: RunFolder) -> Path | None:
     """Borrows the live network, which may be the user's own module, and gives it its weights back."""
     trained = {name: tensor.clone() for name, tensor in assembly.lineup.network.state_dict().items()}
     load_weights(assembly.lineup.network, snapshots.read(snapshots.find(folder.path, "best")).weights)
     try:
         evaluator.film(path := folder.videos / "best.mp4", evaluator.policy)
+    except Exception as error:  # the user's renderer; the run itself is complete and saved
+        log.warning("There is no video: %s: %s", type(error).__name__, error)
+        return None
     finally:
         load_weights(assembly.lineup.network, trained)
     return path

@@ -24,7 +24,7 @@ _ENV = "a Gymnasium id, open_spiel/GAME, or module:callable or file.py:callable 
 
 
 def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:
-    parser.add_argument("--env", help=_ENV)
+    parser.add_argument("--env", nargs="+", action="extend", help=_ENV)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one instead")
     parser.add_argument("--config", metavar="FILE.toml", help="settings; flags win over them")
     parser.add_argument("--demonstrations", metavar="PATH", help="episode files or a Minari data set (dqn, r2d2)")
@@ -41,6 +41,8 @@ def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:
 
 def _read_run_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     values = parser.read(arguments)
+    if len(values.get("env", ())) == 1:
+        [values["env"]] = values["env"]
     if "env_kwargs" in values:
         values["env_kwargs"] = {key: value for pairs in values["env_kwargs"] for key, value in pairs.items()}
     return values

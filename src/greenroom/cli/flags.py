@@ -1,14 +1,13 @@
 """Makes flags from settings classes. Values stay text here; the classes validate them."""
 
 import argparse
-import ast
 import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from greenroom.core import literals
 from greenroom.core.errors import InputError, unknown
-from greenroom.core.settings import AUTO, Counts, Settings, setting_types
+from greenroom.core.settings import AUTO, Counts, Keywords, Settings, setting_types
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,7 +49,7 @@ def add_settings(parser: Parser, title: str, settings: type[Settings]) -> None:
             group.add_argument(f"--no-{name[2:]}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
         elif kind == Counts:
             group.add_argument(name, nargs="*", metavar="N", help=text)
-        elif get_origin(kind) is dict:
+        elif kind == Keywords:
             group.add_argument(name, nargs="+", action="extend", type=_pairs, metavar="KEY=VALUE", help=text)
         else:
             group.add_argument(
@@ -61,17 +60,7 @@ def add_settings(parser: Parser, title: str, settings: type[Settings]) -> None:
 def _pairs(word: str) -> dict[str, Any]:
     """KEY=VALUE, or a JSON object."""
     key, equals, value = word.partition("=")
-    pairs = {key: _literal(value)} if equals and key.isidentifier() else _literal(word)
+    pairs = {key: literals.parse(value)} if equals and key.isidentifier() else literals.parse(word)
     if not isinstance(pairs, dict):
         raise argparse.ArgumentTypeError(f"{word!r} is neither KEY=VALUE nor a JSON object")
     return pairs
-
-
-def _literal(text: str) -> Any:
-    """Reads JSON's spelling and Python's: neither false nor False may arrive as text, which would be true."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError):
-            continue
-    return text

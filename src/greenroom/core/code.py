@@ -37,6 +37,8 @@ def load(name: str) -> Any:
 
 def import_module(source: str) -> ModuleType:
     """Imports a module or a file, with the working directory importable."""
+    if not source.endswith(".py") and (source.startswith(".") or os.sep in source):
+        raise InputError(f"Cannot import {source!r}. A file's name must end in .py, as in {source}.py.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

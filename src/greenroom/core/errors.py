@@ -1,9 +1,13 @@
 """The errors whose message alone tells the user what to do."""
 
 import difflib
+import functools
 import importlib
+import logging
 from collections.abc import Iterable
 from typing import Any
+
+_OTHER_NAMES = {"lr": "learning_rate", "gamma": "discount", "buffer_size": "max_replay_size", "num_steps": "steps"}
 
 
 class InputError(ValueError):
@@ -19,9 +23,16 @@ def unknown(kind: str, name: str, known: Iterable[str], listing: str = "greenroo
     choices = sorted(known)
     if len(choices) <= 16:
         return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(choices)}.")
-    close = difflib.get_close_matches(name, choices, n=1)
+    meant = _OTHER_NAMES.get(name.lstrip("-").replace("-", "_"), name)
+    close = difflib.get_close_matches(meant, choices, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"`{listing}` lists them all."
     return InputError(f"Unknown {kind} {name!r}. {hint}")
+
+
+@functools.cache
+def notice_once(message: str) -> None:
+    """For a warning that every copy of an environment, or every evaluation, would repeat."""
+    logging.getLogger("greenroom").warning("%s", message)
 
 
 def import_extra(module: str, extra: str, needed_by: str) -> Any:

@@ -115,7 +115,7 @@ class Batch:
     valid: Any  # [B, T] bool
     legal: Any  # [B, T, A] bool, or None
     extras: dict[str, Any]  # [B, T, ...]
-    probability: Any  # [B] float32, the chance of drawing this item; None where all are equally likely
+    probability: Any  # [B] float32, in proportion to the chance of drawing this item; None where all are equal
     previous_action: Any = None  # [B, ...] before a sequence's first valid row; 0 at the start of an episode
     state: Any = None  # [B, S] the policy's recurrent state there, where it recorded one
     demonstration: Any = None  # [B] bool, where replay has demonstrations

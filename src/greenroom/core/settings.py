@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+from greenroom.core import literals
 from greenroom.core.errors import InputError
 
 
@@ -45,15 +46,22 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Keywords = Annotated[dict[str, Any], BeforeValidator(literals.restore)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_sequence)]
 
 
-def setting(help: str, default: Any = AUTO, *, fixed: bool = False) -> Any:
-    """A field of a `Settings` class. A `fixed` one cannot change when a run resumes."""
-    return dataclasses.field(default=default, metadata={"help": help, "fixed": fixed})
+def setting(help: str, default: Any = AUTO, *, fixed: bool = False, architecture: bool = False) -> Any:
+    """A field of a `Settings` class.
+
+    A `fixed` one cannot change when a run resumes. Nor can one of the `architecture`, which says what the weights mean.
+    """
+    metadata = {"help": help, "fixed": fixed or architecture, "architecture": architecture}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-setting_types: Callable[[type], dict[str, Any]] = functools.cache(functools.partial(get_type_hints, include_extras=True))
+setting_types: Callable[[type], dict[str, Any]] = functools.cache(
+    functools.partial(get_type_hints, include_extras=True)
+)
 _adapter = functools.cache(TypeAdapter)
 
 
@@ -80,8 +88,8 @@ class Settings:
             object.__setattr__(self, field.name, value)
 
     @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
+    def names(cls, marked: str | None = None) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls) if marked is None or field.metadata.get(marked)]
 
     @classmethod
     def pick(cls, values: Mapping[str, Any]) -> Self:

@@ -92,7 +92,7 @@ def image_layout(spec: specs.Array) -> ImageLayout | None:
     """How to read `spec` as an image, or None if it is not one.
 
     An image is [H, W] bytes of at least 16 a side, or [C, H, W], [H, W, C], or a stack of either, of at
-    least 8 a side. The shorter of the two outer axes holds the channels.
+    least 8 a side. Two equal neighbouring axes are its sides; else the shorter outer axis holds the channels.
     """
     shape = spec.shape
     if is_categorical(spec):
@@ -103,7 +103,8 @@ def image_layout(spec: specs.Array) -> ImageLayout | None:
         return None
     stack = shape[0] if len(shape) == 4 else 1
     stacked_grey = isinstance(spec, FrameStack) and len(shape) == 3
-    channels_last = shape[-1] < shape[-3] and not stacked_grey
+    first, middle, last = shape[-3:]
+    channels_last = (first == middle or (middle != last and last < first)) and not stacked_grey
     height, width, channels = shape[-3:] if channels_last else (*shape[-2:], shape[-3])
     return ImageLayout(stack * channels, height, width, channels_last) if min(height, width) >= 8 else None
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ale_py
-import gymnasium as gym
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 from dm_env import specs
@@ -14,6 +13,7 @@ from greenroom.core.errors import InputError, unknown
 from greenroom.core.rows import Rows
 from greenroom.core.specs import FrameStack, GameScore, environment_spec
 from greenroom.envs.config import AtariConfig
+from greenroom.envs.ids import registered
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -41,16 +41,21 @@ PROTOCOLS = {
 }
 
 
+def stickiness(env_id: str) -> float:
+    spec = registered(env_id)
+    assert spec is not None
+    return spec.kwargs["repeat_action_probability"]
+
+
 def game_of(env_id: str) -> str | None:
     """The ROM's name, if this is an Atari id."""
-    spec = gym.registry.get(env_id.removeprefix("ale_py:"))
+    spec = registered(env_id)
     return spec.kwargs["game"] if spec and str(spec.entry_point).startswith("ale_py") else None
 
 
 def with_protocol(config: AtariConfig, env_id: str) -> AtariConfig:
     """Fills in the protocol's values. The default one has sticky actions exactly if the id does."""
-    sticky = gym.registry[env_id.removeprefix("ale_py:")].kwargs["repeat_action_probability"] > 0
-    config = config.fill(atari_protocol="dopamine" if sticky else "classic")
+    config = config.fill(atari_protocol="dopamine" if stickiness(env_id) else "classic")
     if config.atari_protocol not in PROTOCOLS:
         raise unknown("Atari protocol", config.atari_protocol, PROTOCOLS)
     return config.fill(**PROTOCOLS[config.atari_protocol])

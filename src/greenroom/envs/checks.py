@@ -7,10 +7,9 @@ import numpy as np
 from dm_env import specs
 
 from greenroom.core import nest
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, notice_once
 from greenroom.core.rows import TimeStep, time_step
 from greenroom.core.specs import EnvironmentSpec, is_categorical, is_discrete
-from greenroom.envs.spaces import notice_once
 
 _LARGEST = float(np.finfo(np.float32).max)  # networks and replay work in float32
 

@@ -1,14 +1,14 @@
 """Settings that say which environment to build, and how."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from greenroom.core.settings import Count, Fraction, Natural, Positive, Settings, setting
+from greenroom.core.settings import Count, Fraction, Keywords, Natural, Positive, Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvConfig(Settings):
-    env_kwargs: dict[str, Any] = setting("arguments for the environment, as KEY=VALUE", fixed=True)
+    env_kwargs: Keywords = setting("arguments for the environment, as KEY=VALUE", fixed=True)
     max_episode_steps: Count | None = setting("a further time limit on episodes", None)
     action_mask: bool = setting("take legal moves from info['action_mask'], if any", True, fixed=True)
     num_envs: Count = setting("environments stepped together")

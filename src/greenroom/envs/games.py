@@ -23,7 +23,7 @@ def is_game(env: Any) -> bool:
     )
 
 
-def load_game(name: str, parameters: dict[str, Any]) -> Any:
+def load_game(name: str, parameters: dict[str, Any], seed: int | None) -> Any:
     pyspiel = import_extra("pyspiel", "games", name)
     text = name.removeprefix(_PREFIX)
     if (short := text.partition("(")[0]) not in pyspiel.registered_names():
@@ -33,8 +33,10 @@ def load_game(name: str, parameters: dict[str, Any]) -> Any:
         known = next(each for each in pyspiel.registered_games() if each.short_name == short).parameter_specification
         for key in given.keys() - {"name", *known}:
             raise unknown(f"parameter of {short}", key, known, f"pyspiel.load_game({short!r}).get_parameters()")
+        if "rng_seed" in known and seed is not None:  # such a game draws its chance moves itself
+            given.setdefault("rng_seed", seed)
         return pyspiel.load_game(given.pop("name"), given)
-    except (pyspiel.SpielError, TypeError) as error:
+    except (pyspiel.SpielError, TypeError, IndexError) as error:
         raise InputError(f"Cannot load {name}: {' '.join(str(error).split())}") from None
 
 
@@ -49,10 +51,10 @@ class Game(Environment):
         super().__init__(seed)
         kind = game.get_type()
         if kind.dynamics.name != "SEQUENTIAL":
+            way_out = f" OpenSpiel can convert it: {_PREFIX}turn_based_simultaneous_game(game={kind.short_name}())"
             raise InputError(
                 f"{kind.short_name} is a {kind.dynamics.name.lower().replace('_', '-')} game, but only games in which "
-                "players take turns are supported. OpenSpiel can convert a simultaneous one: "
-                f"{_PREFIX}turn_based_simultaneous_game(game={kind.short_name}())"
+                f"players take turns are supported.{way_out if kind.dynamics.name == 'SIMULTANEOUS' else ''}"
             )
         if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):
             raise InputError(f"{kind.short_name} describes its states only as text, which the networks do not read.")
@@ -62,7 +64,10 @@ class Game(Environment):
         self.unwrapped = game
         self.turns: list[tuple[int, TimeStep]] = []
         self.pending = 0  # how many steps the latest call made, which outlasts a restore
-        observations = specs.Array((getattr(game, f"{self._view}_size")(),), np.float32)
+        try:
+            observations = specs.Array((getattr(game, f"{self._view}_size")(),), np.float32)
+        except RuntimeError as error:
+            raise InputError(f"{kind.short_name} has no tensor for the networks to read: {error}") from None
         actions = specs.DiscreteArray(game.num_distinct_actions(), np.int64)
         self.spec = environment_spec(observations, actions, players=game.num_players())
 

@@ -97,7 +97,7 @@ class _Adapter(Environment):
         self._checker = Checker(name, spec, action_mask)
 
     def _next(self, observation: Any, reward: Any, discount: Any, last: bool, info: Any) -> TimeStep:
-        out_of_time = self._checker.episode_steps + 1 == self._limit
+        out_of_time = self._limit is not None and self._checker.episode_steps + 1 >= self._limit
         return self._checker.next(observation, reward, discount, last or out_of_time, info)
 
     def _inner_state(self) -> Any:

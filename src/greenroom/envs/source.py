@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium as gym
 
 from greenroom.core import code, seeding
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, notice_once
 from greenroom.core.protocols import BatchedEnvironment
-from greenroom.envs import atari, diagnostics, games
+from greenroom.envs import atari, diagnostics, games, ids
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.envs.serial import SerialEnvironments
@@ -25,6 +25,13 @@ _CHEAP_ENVS = 16  # the emulator and board games cost less to step than a networ
 
 def _is_environment(value: Any) -> bool:
     return not isinstance(value, type) and hasattr(value, "reset") and hasattr(value, "step")
+
+
+def _copies_repeat(env: Any) -> bool:
+    """A dm_env object cannot be reseeded."""
+    if isinstance(env, Environment):
+        return isinstance(env, DmEnvAdapter) and _copies_repeat(env.unwrapped)
+    return _is_environment(env) and hasattr(env, "observation_spec")
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,10 @@ class EnvSource:
             if protocol.given():
                 raise InputError(f"{', '.join(protocol.given())}: for Atari ids only, and {source.name} is not one.")
             count = _CHEAP_ENVS if games.is_game(env) else max(default_num_envs, config.env_workers)
+            if _copies_repeat(env):
+                count = max(1, config.env_workers)
+                if config.given().get("num_envs", count) > 1:
+                    notice_once(f"Copies of {source.name} share its random state. Pass a factory that takes `seed`.")
             return cls(env, config.fill(env_kwargs={}), protocol, count)
         config = config.fill(env_kwargs={})
         for name in ("env_kwargs", "max_episode_steps", "env_workers"):
@@ -60,6 +71,8 @@ class EnvSource:
         if env is None:
             return self
         protocol = self.atari if dataclasses.replace(self, env=env).game else AtariConfig()
+        if protocol.given() and (sticky := atari.stickiness(env)) != atari.stickiness(self.env):
+            protocol = dataclasses.replace(protocol, atari_sticky_probability=sticky)  # the id's reason to exist
         return dataclasses.replace(
             EnvSource.create(env, self.config, protocol, self.default_num_envs), _in_use=self._in_use
         )
@@ -81,7 +94,7 @@ class EnvSource:
             return self.atari.atari_max_frames // self.atari.atari_frame_skip + 1
         if games.is_game(self.env):
             return self._build(None, "evaluator").max_game_length()
-        registered = gym.registry.get(self.env.rpartition(":")[2]) if isinstance(self.env, str) else None
+        registered = ids.registered(self.env) if isinstance(self.env, str) else None
         declared = self.config.env_kwargs.get("max_episode_steps", registered and registered.max_episode_steps)
         return self.config.max_episode_steps or declared
 
@@ -132,7 +145,7 @@ class EnvSource:
 
     def _build(self, seed: int | None, role: str) -> Any:
         if isinstance(self.env, str) and games.is_game(self.env):
-            return games.load_game(self.env, self.config.env_kwargs)
+            return games.load_game(self.env, self.config.env_kwargs, seed)
         if isinstance(self.env, str) and not code.is_code(self.env):
             return self._make_registered()
         if not (_is_environment(self.env) or games.is_game(self.env)):
@@ -165,7 +178,7 @@ class EnvSource:
                 f"Unknown environment {self.env!r}: {str(error).strip()} Give a Gymnasium id, module:Id-v0 if a "
                 "module registers it, or module:callable."
             ) from None
-        except TypeError as error:
+        except (TypeError, ValueError, LookupError, AssertionError) as error:
             if not self.config.env_kwargs:
                 raise
             reason = str(error).partition(" was raised from")[0]

@@ -1,7 +1,5 @@
 """Turns Gymnasium spaces and dm_env specs into ours."""
 
-import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +9,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 from greenroom.core import nest
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, notice_once
 from greenroom.core.nest import Nest
 from greenroom.core.specs import (
     CategoricalArray,
@@ -21,14 +19,6 @@ from greenroom.core.specs import (
     environment_spec,
     image_layout,
 )
-
-log = logging.getLogger("greenroom")
-
-
-@functools.cache
-def notice_once(message: str) -> None:
-    """Copies of an environment would otherwise each say the same."""
-    log.warning("%s", message)
 
 
 def observation_spec(space: Any) -> Nest:

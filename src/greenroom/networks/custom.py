@@ -1,5 +1,7 @@
 """Takes in a user's module, and finds out at once whether it fits."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -40,6 +42,35 @@ def probe(module: nn.Module, inputs: Inputs, role: str) -> Tensor:
             f"The {role} must return one tensor with a row per observation, not {describe_output(output)}."
         )
     return output
+
+
+@contextlib.contextmanager
+def training_mode(network: nn.Module) -> Iterator[None]:
+    """For the pass with a gradient. Parts that the user froze keep their statistics and drop nothing."""
+    network.train()
+    for module in _frozen_parts(network):
+        module.eval()
+    try:
+        yield
+    finally:
+        network.eval()
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, nn.RNNBase):  # cuDNN passes gradients through one only in training mode
+        return
+    if {parameter.requires_grad for parameter in module.parameters()} == {False}:
+        yield module
+    else:
+        for child in module.children():
+            yield from _frozen_parts(child)
+
+
+def mode_dependent_layers(network: nn.Module) -> list[str]:
+    """The kinds of layer that compute something else in training than in acting."""
+    kinds = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+    with training_mode(network):
+        return sorted({type(each).__name__ for each in network.modules() if isinstance(each, kinds) and each.training})
 
 
 def describe_output(output: Any) -> str:

@@ -1,6 +1,6 @@
 """Turns observations as environments emit them into what networks read.
 
-That is the same nest in float32: categories one-hot, and images channels-first with bytes scaled to [0, 1].
+That is the same nest in float32: categories one-hot, and images channels-first and scaled to [0, 1].
 """
 
 import numpy as np
@@ -49,8 +49,9 @@ class Image(nn.Module):
         self._memory_format = torch.contiguous_format
         self._interleave = False
         self._stack = spec.shape[0] if isinstance(spec, FrameStack) else 1
+        # A far larger bound only says that there is none.
         top = float(np.max(getattr(spec, "maximum", 255 if spec.dtype == np.uint8 else 1)))
-        self._scale = (1 / 255 if top == 255 else 1.0) * (_CENTRED_GAIN if center else 1.0)
+        self._scale = (1 / top if 1 < top < 2**16 else 1.0) * (_CENTRED_GAIN if center else 1.0)
         self.register_buffer("offset", torch.zeros(1, *layout[:3]) if center else None)
         if center:
             self.register_buffer("fitted", torch.tensor(False))

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from greenroom.core.errors import InputError
 
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
+"""Takes the parameters. A class, or a partial of one that sets no rate, also gets `lr`."""
 
 Betas = tuple[float, float]
 
@@ -94,15 +95,20 @@ class GradientStep:
         self.steps = 0
         self._optimizer: FusedAdam | torch.optim.Optimizer
         if factory is not None:
-            self._optimizer = factory(self._parameters)
+            is_class = isinstance(getattr(factory, "func", factory), type)
+            takes_rate = is_class and "lr" not in getattr(factory, "keywords", {})
+            self._optimizer = factory(self._parameters, **{"lr": learning_rate} if takes_rate else {})
             if not isinstance(self._optimizer, torch.optim.Optimizer):
                 raise InputError("optimizer must be a function from parameters to a torch.optim.Optimizer.")
+            learning_rate = float(self._optimizer.param_groups[0].get("lr", learning_rate))
         elif fused:
             self._optimizer = FusedAdam(
                 self._parameters, learning_rate=learning_rate, epsilon=adam_epsilon, betas=betas
             )
         else:
             self._optimizer = torch.optim.Adam(self._parameters, learning_rate, betas, adam_epsilon)
+        self.learning_rate = learning_rate
+        self._kind = "Adam" if factory is None else type(self._optimizer).__name__
 
     def backward(self, loss: Tensor) -> None:
         for parameter in self._parameters:
@@ -147,10 +153,15 @@ class GradientStep:
     def state_dict(self) -> dict[str, Any]:
         optimizer = self._optimizer
         state = optimizer.state() if isinstance(optimizer, FusedAdam) else optimizer.state_dict()["state"]
-        return {"steps": self.steps, "state": state}
+        return {"kind": self._kind, "steps": self.steps, "state": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the moments alone, so a learning rate that was changed since takes effect."""
+        if state["kind"] != self._kind:
+            raise InputError(
+                f"The saved optimizer is {state['kind']}, and {self._kind} cannot use its state. Keep it, or start a "
+                "new run with --init-from."
+            )
         self.steps = state["steps"]
         if isinstance(self._optimizer, FusedAdam):
             self._optimizer.load_state(state["state"])

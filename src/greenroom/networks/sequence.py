@@ -1,5 +1,6 @@
 """Networks that read sequences: a torso, a memory and a head, or the user's own recurrent module."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
-from greenroom.networks.custom import PROBE_BATCH
+from greenroom.networks.custom import PROBE_BATCH, describe_output
 from greenroom.networks.inputs import Inputs
 from greenroom.networks.memories import MEMORIES
+
+log = logging.getLogger("greenroom")
 
 
 class Steps(NamedTuple):
@@ -35,7 +38,7 @@ class SequenceNetwork(nn.Module):
         self.version = 0  # the updates behind these weights
 
     def _start_from(self, state: Tensor) -> None:
-        self.register_buffer("initial_state", state.detach().clone(), persistent=False)
+        self.register_buffer("initial_state", state.detach().clone())  # saved: a user's may be random
 
     @property
     def has_memory(self) -> bool:
@@ -91,7 +94,9 @@ class Custom(SequenceNetwork):
 
     custom = True
 
-    def __init__(self, inputs: Inputs, module: Any, join: Callable[[Any], Tensor], device: torch.device) -> None:
+    def __init__(
+        self, inputs: Inputs, module: Any, join: Callable[[Any], Tensor], actions: int, device: torch.device
+    ) -> None:
         super().__init__(inputs)
         self.body, self._join = module.to(device).eval(), join
         self._recurrent = hasattr(module, "initial_state")
@@ -104,9 +109,12 @@ class Custom(SequenceNetwork):
                     f"The network's initial_state({PROBE_BATCH}) holds a {found}. It must be a nest of float "
                     "tensors, each with the batch as its first axis."
                 )
+        if any(leaf.requires_grad for leaf in self._like):
+            log.warning("The network's initial_state is read once and then kept, so it will not be learned.")
         self._like = [leaf.detach() for leaf in self._like]
         self._start_from(self._pack(state, torch.zeros(PROBE_BATCH, 0))[:1])
-        self.to(device)._check()
+        for batch_size in (PROBE_BATCH, 1):
+            self.to(device)._check(batch_size, actions)
 
     def _pack(self, state: Nest, empty: Tensor) -> Tensor:
         leaves = [leaf.reshape(len(leaf), -1).float() for leaf in nest.leaves(state)]
@@ -116,38 +124,47 @@ class Custom(SequenceNetwork):
         pairs = zip(state.split([like[0].numel() for like in self._like], 1), self._like, strict=True)
         return self._arrange([part.to(like.dtype, copy=True).view(-1, *like.shape[1:]) for part, like in pairs])
 
+    def _output(self, output: Any, leading: tuple[int, ...]) -> Tensor:
+        joined = self._join(output)
+        if joined.shape[:-1] != leading:
+            raise InputError(
+                f"The network's output is {describe_output(output)} for inputs of {list(leading)}. It may have no "
+                "further axis before that of the actions."
+            )
+        return joined
+
     def forward(self, steps: Steps, state: Tensor, stepwise: bool = False) -> tuple[Tensor, Tensor]:
         shape = steps.reward.shape
         observation, *feedback = nest.apply(torch.clone, steps)
         if not self._recurrent:
-            return self._join(self.body(observation)).unflatten(0, shape), state
+            return self._output(self.body(observation), (shape.numel(),)).unflatten(0, shape), state
         sequence, own = (nest.apply(lambda leaf: leaf.unflatten(0, shape), observation), *feedback), self._unpack(state)
         if shape[1] > 1 and hasattr(self.body, "unroll") and not stepwise:
             output, own = self.body.unroll(*sequence, own)
-            return self._join(output), self._pack(own, state)
+            return self._output(output, shape), self._pack(own, state)
         outputs = []
         for t in range(shape[1]):
             output, own = self.body(*nest.apply(lambda leaf, t=t: leaf[:, t].clone(), sequence), own)
-            outputs.append(self._join(output))
+            outputs.append(self._output(output, shape[:1]))
         return torch.stack(outputs, 1), self._pack(own, state)
 
     @torch.no_grad()
-    def _check(self) -> None:
+    def _check(self, batch_size: int, actions: int) -> None:
         """Actors take single steps and learners unroll: if the two differ, training is silently wrong."""
         length, device, generator = 5, self.initial_state.device, torch.Generator().manual_seed(0)
-        encoded = self.inputs(nest.apply(lambda leaf: leaf.to(device), self.inputs.example(PROBE_BATCH * length)))
+        encoded = self.inputs(nest.apply(lambda leaf: leaf.to(device), self.inputs.example(batch_size * length)))
         steps = Steps(
             nest.apply(lambda leaf: torch.rand(leaf.shape, generator=generator).to(device), encoded),
-            torch.zeros(PROBE_BATCH, length, dtype=torch.int64, device=device),
-            torch.rand(PROBE_BATCH, length, generator=generator).to(device),
+            torch.randint(actions, (batch_size, length), generator=generator).to(device),
+            torch.rand(batch_size, length, generator=generator).to(device),
         )
-        state = self.initial_state.expand(PROBE_BATCH, -1)
         try:
+            _, state = self.forward(steps, self.initial_state.expand(batch_size, -1), stepwise=True)  # in mid-episode
             stepped, unrolled = self.forward(steps, state, stepwise=True), self.forward(steps, state)
         except InputError:
             raise
         except Exception as error:
-            shapes = nest.apply(lambda leaf: str([PROBE_BATCH, *leaf.shape[1:]]), encoded)
+            shapes = nest.apply(lambda leaf: str([batch_size, *leaf.shape[1:]]), encoded)
             call = (
                 "(observation, previous_action, reward, state) -> (output, state)"
                 if self._recurrent

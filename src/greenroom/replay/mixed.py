@@ -18,8 +18,9 @@ from greenroom.replay.selectors import Selector
 class MixedReplay(Replay):
     """Each item drawn is a demonstration with probability `ratio`; all are while there is nothing else.
 
-    With no ratio, the two stores are drawn from as if they were one. Demonstrations have negative ids, do not
-    count towards the limiter, and are saved apart, by `demonstrations_state`.
+    With no ratio, the two stores are drawn from as if they were one. With one, an item's probability is relative to
+    its own store's average, so that importance weights correct for priorities and leave the ratio alone.
+    Demonstrations have negative ids, do not count towards the limiter, and are saved apart.
     """
 
     def __init__(self, spec: EnvironmentSpec, *, ratio: float | None, selector: Selector, **options: Any) -> None:
@@ -62,7 +63,7 @@ class MixedReplay(Replay):
             if where.any():
                 ids[where], within = store._selector.draw(int(where.sum()), self._rng)
                 if within is not None:
-                    probability[where] = within * (weight if self._ratio is None else 1.0)
+                    probability[where] = within * (weight if self._ratio is None else store.num_items)
         return Draw(np.where(is_shown, ~ids, ids), None if within is None else probability)
 
     def read(self, draw: Draw) -> Batch:

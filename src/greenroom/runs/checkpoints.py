@@ -26,6 +26,7 @@ class CheckpointStore:
         self.directory = directory
         self._chunks = directory / "chunks"
         self._abandoned = directory / "abandoned"
+        self._intact: set[str] = set()  # chunks that this process wrote or read; any other file may be damaged
 
     def numbers(self) -> list[int]:
         names = (path.name.removesuffix(_SPARE) for path in self.directory.glob("*"))
@@ -58,8 +59,10 @@ class CheckpointStore:
 
         def write_chunk(chunk: Sealed) -> str:
             chunk.digest = chunk.digest or archive.digest(chunk.arrays)
-            if not (path := self._chunks / f"{chunk.digest}.safetensors").exists():
+            path = self._chunks / f"{chunk.digest}.safetensors"
+            if chunk.digest not in self._intact or not path.exists():
                 archive.write(path, chunk.arrays, {"kind": "replay chunk", "format": FORMAT})
+                self._intact.add(chunk.digest)
             digests.append(chunk.digest)
             return chunk.digest
 
@@ -74,15 +77,17 @@ class CheckpointStore:
     def _manifest(self, folder: Path) -> dict[str, list[str]]:
         return files.read_json(folder / "manifest.json", FORMAT, ("parts",))["parts"]
 
-    def load(self, number: int) -> dict[str, Any]:
+    def load(self, number: int, only: tuple[str, ...] = ()) -> dict[str, Any]:
         folder, parts = self._folder(number), {}
-        for name in self._manifest(folder):
+        for name in only or self._manifest(folder):
             arrays, _ = archive.read(folder / f"{name}.safetensors", "checkpoint", FORMAT)
             parts[name] = trees.join(json.loads(arrays["skeleton"].tobytes()), arrays, self._read_chunk)
         return parts
 
     def _read_chunk(self, digest: str) -> Sealed:
-        return Sealed(archive.read(self._chunks / f"{digest}.safetensors", "replay chunk", FORMAT)[0], digest)
+        arrays, _ = archive.read(self._chunks / f"{digest}.safetensors", "replay chunk", FORMAT)
+        self._intact.add(digest)
+        return Sealed(arrays, digest)
 
     def prune(self, *, keep: int | None, keep_replays: int | None = None) -> None:
         """Keeps the newest `keep` checkpoints, and the replay of the newest `keep_replays`. None keeps all."""
@@ -120,3 +125,4 @@ class CheckpointStore:
         for path in self._chunks.glob("*"):
             if path.stem not in needed:
                 path.unlink()
+                self._intact.discard(path.stem)

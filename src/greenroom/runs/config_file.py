@@ -1,12 +1,12 @@
 """Settings as one flat TOML table, whose keys are the names of the flags."""
 
-import json
 import tomllib
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
+from greenroom.core import literals
 from greenroom.core.errors import InputError
 from greenroom.runs import files
 
@@ -36,8 +36,5 @@ def read(path: Path) -> dict[str, Any]:
 
 def write(path: Path, values: dict[str, Any]) -> None:
     table = {"format": FORMAT} | {name: "none" if value is None else value for name, value in values.items()}
-    try:
-        text = tomli_w.dumps(table)
-    except TypeError:  # TOML has no null, but env_kwargs may also be JSON text
-        text = tomli_w.dumps(table | {"env_kwargs": json.dumps(values["env_kwargs"])})
-    files.write_bytes(path, text.encode())
+    table["env_kwargs"] = literals.storable(values["env_kwargs"])
+    files.write_bytes(path, tomli_w.dumps(table).encode())

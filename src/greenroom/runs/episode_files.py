@@ -9,8 +9,10 @@ from typing import Any
 
 import lz4.frame
 import numpy as np
+from torch import Tensor
 
-from greenroom.core.errors import InputError, import_extra
+from greenroom.core import nest
+from greenroom.core.errors import InputError, import_extra, notice_once
 from greenroom.runs import archive, files, trees
 
 FORMAT = 1
@@ -33,40 +35,62 @@ def as_episode(given: Any, name: str) -> Episode:
 
     def field(*names: str) -> Any:
         values = (given.get(each) if isinstance(given, Mapping) else getattr(given, each, None) for each in names)
-        return next((value for value in values if value is not None), None)
+        found = next((value for value in values if value is not None), None)
+        return nest.apply(lambda leaf: trees.tensor_to_array(leaf) if isinstance(leaf, Tensor) else leaf, found)
 
     for required in ("observations", "actions", "rewards"):
         if not hasattr(field(required), "__len__"):
             raise InputError(
                 f"{name} has no `{required}`. An episode is a greenroom.Episode, or a dict with its fields."
             )
+    actions, rewards = field("actions"), field("rewards")
+    for label, values in (("actions", actions), ("rewards", rewards)):
+        if isinstance(values, Mapping) or getattr(values, "ndim", 1) == 0:
+            raise InputError(f"{name} must have a list or array of `{label}`, with one for each step.")
+    if len(rewards) != len(actions):
+        raise InputError(
+            f"{name} has {len(rewards)} `rewards` for {len(actions)} actions, where it needs {len(actions)}."
+        )
     if (terminated := field("terminated", "terminations")) is None:
         raise InputError(f"{name} has no `terminated`: true if the task ended, and false if the episode was cut short.")
+    if np.asarray(terminated).dtype.kind not in "biuf" or np.shape(terminated) not in ((), (len(actions),)):
+        raise InputError(f"{name} must have one true or false as `terminated`, or one for each of its steps.")
     for flags, values in (("terminated", terminated), ("truncated", field("truncated", "truncations"))):
         if len(early := np.flatnonzero(np.ravel(values)[:-1])):
             raise InputError(f"{name} is `{flags}` at step {early[0] + 1}, before its end. Split it there.")
     infos, legal = field("infos"), field("legal")
     return Episode(
         observations=field("observations"),
-        actions=field("actions"),
-        rewards=field("rewards"),
+        actions=actions,
+        rewards=rewards,
         terminated=bool(np.ravel(terminated)[-1:].any()),
         discounts=field("discounts"),
         legal=infos.get("action_mask") if legal is None and isinstance(infos, Mapping) else legal,
     )
 
 
+def _listed(episodes: Any) -> Iterator[tuple[str, Episode]]:
+    if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
+        raise InputError(f"Give a list of episodes, not one {type(episodes).__name__}.")
+    for count, given in enumerate(episodes):
+        yield (name := f"Episode {count}"), as_episode(given, name)
+
+
+def next_number(folder: str | os.PathLike[str]) -> int:
+    stems = (path.stem.removeprefix("episode-") for path in Path(folder).glob("episode-*.safetensors"))
+    return max((int(stem) + 1 for stem in stems if stem.isdecimal()), default=0)
+
+
 def save_episodes(episodes: Iterable[Any], folder: str | os.PathLike[str]) -> list[Path]:
     """Adds a file for each episode to `folder`, numbered after any that are there."""
-    stems = (path.stem.removeprefix("episode-") for path in Path(folder).glob("episode-*.safetensors"))
-    start, paths = max((int(stem) + 1 for stem in stems if stem.isdecimal()), default=0), []
-    for count, given in enumerate(episodes):
-        skeleton, arrays = trees.split(vars(as_episode(given, f"Episode {count}")), lambda _: "")
+    paths = []
+    for number, (_, episode) in enumerate(_listed(episodes), next_number(folder)):
+        skeleton, arrays = trees.split(vars(episode), lambda _: "")
         layout = {key: (array.dtype.str, array.shape) for key, array in arrays.items()}
         blobs = {key: array.tobytes() for key, array in arrays.items()}
         blobs["skeleton"] = json.dumps([skeleton, layout]).encode()
         packed = {key: np.frombuffer(lz4.frame.compress(blob), np.uint8) for key, blob in blobs.items()}
-        paths.append(Path(folder) / f"episode-{start + count:06d}.safetensors")
+        paths.append(Path(folder) / f"episode-{number:06d}.safetensors")
         try:
             archive.write(paths[-1], packed, {"kind": "episode", "format": FORMAT})
         except OSError as error:
@@ -92,8 +116,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
 def named_episodes(source: Any) -> Iterator[tuple[str, Episode]]:
     """Reads one at a time from a path, a Minari data set or a list, with a name for error messages."""
     if not isinstance(source, str | os.PathLike):
-        for count, given in enumerate(source):
-            yield (name := f"Episode {count}"), as_episode(given, name)
+        yield from _listed(source)
         return
     path = locate(source)
     if not path.exists():
@@ -101,6 +124,8 @@ def named_episodes(source: Any) -> Iterator[tuple[str, Episode]]:
     if data := [folder for folder in (path / "data", path) if (folder / "metadata.json").is_file()]:
         yield from _minari_episodes(data[0])
         return
+    if path.is_file() and path.suffix != ".safetensors":
+        raise InputError(f"{path} is not an episode file (.safetensors). For a Minari data set, give its folder.")
     # Archives made on macOS add a hidden "._" twin of each file.
     paths = [path] if path.is_file() else sorted(path.glob("[!.]*.safetensors"))
     if not paths:
@@ -112,12 +137,25 @@ def named_episodes(source: Any) -> Iterator[tuple[str, Episode]]:
 def _minari_episodes(path: Path) -> Iterator[tuple[str, Episode]]:
     minari = import_extra("minari", "minari", f"The Minari data set {path}")
     try:
-        for episode in minari.MinariDataset(path).iterate_episodes():
+        if not {"observation_space", "action_space"} <= json.loads((path / "metadata.json").read_bytes()).keys():
+            raise InputError(
+                f"{path} does not state its spaces, so Minari would run the code that it names to find them."
+            )
+        dataset = minari.MinariDataset(path)
+        if dataset.storage.jpeg_encoding and _has_jpeg_images(dataset.observation_space):
+            notice_once(f"{path} stores its images as JPEG, so they differ slightly from the environment's own.")
+        for episode in dataset.iterate_episodes():
             yield (name := f"Episode {episode.id} of {path}"), as_episode(episode, name)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, AssertionError, ImportError) as error:
         raise files.DamagedFile(f"Minari cannot read {path} ({type(error).__name__}: {error}).") from None
+
+
+def _has_jpeg_images(space: Any) -> bool:
+    if parts := getattr(space, "spaces", None):
+        return any(map(_has_jpeg_images, parts.values() if isinstance(parts, Mapping) else parts))
+    return space.dtype == np.uint8 and len(space.shape) in (2, 3) and min(space.shape[:2]) >= 32  # Minari's rule
 
 
 def load_episodes(path: str | os.PathLike[str]) -> list[Episode]:

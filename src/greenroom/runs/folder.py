@@ -35,14 +35,14 @@ def versions() -> dict[str, str]:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path = path = path.expanduser()
         self.config = path / "config.toml"
         self.logs = path / "logs"
         self.snapshots = path / "snapshots"
         self.videos = path / "videos"
         self.curves = path / "curves.png"
         self.checkpoints = CheckpointStore(path / "checkpoints")
-        self._record = path / "run.json"
+        self._record, self._summary = path / "run.json", path / "summary.json"
 
     def command(self, verb: str) -> str:
         """A command on this folder, safe to paste into a shell."""
@@ -95,7 +95,12 @@ class RunFolder:
         config_file.write(self.config, values)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        files.write_json(self.path / "summary.json", {"format": FORMAT} | summary)
+        files.write_json(self._summary, {"format": FORMAT} | summary)
+
+    def had_checkpoint(self) -> bool:
+        return (
+            self._summary.exists() and files.read_json(self._summary, FORMAT, ("checkpoint",))["checkpoint"] is not None
+        )
 
     def discard(self) -> None:
         """Removes a new run that failed before its first step, so that the corrected command is not refused."""

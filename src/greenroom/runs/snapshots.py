@@ -26,7 +26,7 @@ class Snapshot:
 def require_finite(weights: dict[str, torch.Tensor]) -> None:
     """Keeps a diverged network from taking the place of a good one."""
     for name, tensor in weights.items():
-        if not tensor.isfinite().all():
+        if not (tensor < torch.inf).all():  # -inf is what an attention mask holds
             raise RunError(f"Learning diverged: {name} is not finite. Try a lower learning_rate.")
 
 
@@ -44,6 +44,7 @@ def read(path: Path) -> Snapshot:
 
 def find(path: Path, which: str) -> Path:
     """`path` is a run folder, a folder of snapshots, or one snapshot. With no best yet, the latest is it."""
+    path = path.expanduser()
     if path.is_file():
         return path.with_suffix(".safetensors") if path.suffix == ".json" else path
     if not path.is_dir():
@@ -81,6 +82,12 @@ class SnapshotKeeper:
     def save(self, name: str, snapshot: Snapshot) -> Path:
         write(path := self.directory / f"{name}.safetensors", snapshot)
         return path
+
+    def retire_best(self, name: str) -> None:
+        """Keeps the best so far under `name`, and lets the next evaluation be the best."""
+        self.best = None
+        for path in filter(Path.exists, (self.directory / "best.json", self.directory / "best.safetensors")):
+            path.replace(path.with_stem(name))
 
     def save_if_best(self, snapshot: Snapshot, record: dict[str, Any]) -> bool:
         """A tie goes to the newer policy. NaN is never best."""

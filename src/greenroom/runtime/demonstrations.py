@@ -1,7 +1,6 @@
 """Checks episodes against an environment's spec, and stores them as demonstrations."""
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,18 +22,17 @@ def require_support(replay: Replay, spec: EnvironmentSpec, agent_name: str) -> M
     return replay
 
 
-def load_demonstrations(replay: MixedReplay, source: Any, spec: EnvironmentSpec) -> None:
+def load_demonstrations(replay: MixedReplay, source: Any, spec: EnvironmentSpec, *, use_legal: bool = True) -> None:
     """Goes through the episodes twice, so that only one at a time is in memory uncompressed."""
-    if isinstance(source, Mapping | Episode) or not isinstance(source, Iterable | os.PathLike):
-        raise InputError(f"demonstrations must be a path or a list of episodes, not one {type(source).__name__}.")
-    if not isinstance(source, os.PathLike) and iter(source) is source:
+    if isinstance(source, Iterator):
         source = list(source)
     if not (steps := sum(len(episode.actions) for _, episode in named_episodes(source))):
         raise InputError("The demonstrations hold no steps.")
-    replay.set_demonstrations(((name, *_as_rows(each, name, spec)) for name, each in named_episodes(source)), steps)
+    episodes = ((name, *_as_rows(each, name, spec, use_legal)) for name, each in named_episodes(source))
+    replay.set_demonstrations(episodes, steps)
 
 
-def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec) -> tuple[Rows, np.ndarray]:
+def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec, use_legal: bool) -> tuple[Rows, np.ndarray]:
     length, count = len(episode.actions), count_actions(spec.actions, "Learning from demonstrations")
     if not length:
         raise InputError(f"{name} has no actions. Leave it out.")
@@ -56,17 +54,14 @@ def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec) -> tuple[Rows, 
             raise InputError(f"{name} has a dict of `observations`, where the environment has none.")
         return require("observations", values, length + 1)
 
-    observations, rewards = (
-        per_step(spec.observations, episode.observations),
-        require("rewards", episode.rewards, length),
-    )
+    observations, rewards = per_step(spec.observations, episode.observations), episode.rewards
     discounts = [1.0] * length if episode.discounts is None else list(require("discounts", episode.discounts, length))
     if episode.terminated:
         discounts[-1] = 0.0
     masks = [None] * (length + 1) if episode.legal is None else require("legal", episode.legal, length + 1)
     infos = [{} if mask is None else {"action_mask": mask} for mask in masks]
 
-    checker = Checker(name, spec, use_action_mask=True, recorded=True)
+    checker = Checker(name, spec, use_action_mask=use_legal, recorded=True)
     steps, actions = [checker.first(observations[0], infos[0])], np.zeros(length + 1, np.int64)
     for t, action in enumerate(episode.actions):
         allowed = range(count) if (legal := steps[t].legal) is None else np.flatnonzero(legal)

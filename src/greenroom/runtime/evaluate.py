@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from greenroom.core import seeding
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, notice_once
 from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record
 from greenroom.envs.serial import SerialEnvironments
 from greenroom.envs.single import Environment
 from greenroom.envs.source import EnvSource
-from greenroom.envs.spaces import notice_once
 from greenroom.runs import video
 from greenroom.runs.loggers import plain
 from greenroom.runtime.episodes import EpisodeTracker, add_columns
@@ -34,10 +33,12 @@ def play(
     max_steps: int,
     observers: Sequence[Any] = (),
     on_rows: Callable[[], None] = lambda: None,
+    until_cut: bool = False,
 ) -> list[Record]:
     """A record per episode. The result depends on `seed` alone, and no other generator is advanced.
 
     Episodes are played in waves of one per environment. Taking whichever ended first would favour short ones.
+    With `until_cut`, no wave follows one in which an episode reached `max_steps`.
     """
     records: list[Record] = []
     players = env.spec.players
@@ -58,13 +59,15 @@ def play(
                 tracker.note_actions(rows, actions)
                 rows = env.step(actions)
             records += [wave[number] for number in range(wanted)]
+            if until_cut and any(record["cut"] for record in records):
+                break
     return records
 
 
 def judge(env: BatchedEnvironment, policy: Policy, *, seed: int, **options: Any) -> list[Record]:
     """`play`, except that in a game each record is of one game in each seat, against random players.
 
-    A seat wins if its return is above every other's, and loses if another's is above its own.
+    A seat loses if another's return is above its own, and else wins if another's is below, as a team does.
     """
     players = env.spec.players
     if players == 1:
@@ -84,7 +87,7 @@ def judge(env: BatchedEnvironment, policy: Policy, *, seed: int, **options: Any)
             others = [game.pop(f"seat_{each}_return") for each in range(players)]
             own, prefix = others.pop(seat), f"seat_{seat}_"
             record["episode_return"] += own / players
-            outcome = zip(SEAT_COLUMNS, (own, own > max(others), own < max(others)), strict=True)
+            outcome = zip(SEAT_COLUMNS, (own, min(others) < own >= max(others), own < max(others)), strict=True)
             record |= {prefix + name: value for name, value in outcome}
             add_columns(record, {name: value for name, value in game.items() if name.startswith(prefix)}, "An observer")
         records.append(record)

@@ -10,7 +10,7 @@ from greenroom.core.protocols import BatchedEnvironment, Policy, Record
 from greenroom.envs.source import EnvSource
 from greenroom.runs.snapshots import Snapshot, SnapshotKeeper
 from greenroom.runtime import evaluate
-from greenroom.runtime.config import RunConfig
+from greenroom.runtime.config import EVAL_MAX_STEPS, RunConfig
 from greenroom.runtime.episodes import add_columns
 
 
@@ -38,6 +38,8 @@ class Evaluator:
             max_steps=self.config.eval_max_steps,
             observers=self.observers,
             on_rows=on_rows,
+            # A policy that never ends an episode would otherwise spend most of the run here.
+            until_cut=self.source.episode_limit is None and self.config.eval_max_steps == EVAL_MAX_STEPS,
         )
         record = evaluate.summarise(episodes)
         for function in self.custom:

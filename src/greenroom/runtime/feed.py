@@ -20,7 +20,8 @@ class Feed:
     """With `prefetch`, another thread reads the next batch while the learner works on this one.
 
     Items are drawn on the calling thread, and the read ends before replay changes again, so a run does not
-    depend on timing. A queue has no next batch to read. On CUDA the batch goes through pinned memory, on a stream of its own.
+    depend on timing. A queue has no next batch to read. On CUDA the batch goes through pinned memory, on a stream
+    of its own.
     """
 
     def __init__(self, replay: Replay, size: int, device: torch.device, *, prefetch: bool) -> None:

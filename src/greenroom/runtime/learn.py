@@ -26,8 +26,11 @@ class Learning:
         limiter = self.replay.limiter
         limiter.join(self.name)
         while self.replay.num_items and limiter.batches_due(self.name, self.round_size):
+            waiting = self.replay.num_items
             with self.feed.next() as (ids, batch), torch.enable_grad():
                 update = self.learner.update(batch)
+            if self.replay.is_queue:
+                update.metrics["queue_depth"] = torch.tensor(waiting)
             limiter.record_sample(self.name, self.round_size)
             self._note(update, ids, batch)
 
@@ -49,11 +52,11 @@ class Learning:
         self._sums = {name: value + self._sums.get(name, 0.0) for name, value in update.metrics.items()}
         self._rounds += 1
 
-    def steps_before_first_update(self, num_streams: int) -> int:
-        """At most. Episodes that end publish their items sooner."""
+    def steps_before_first_update(self, num_streams: int) -> tuple[int, int]:
+        """If every window were complete at once, and at most. Episodes that end publish their items sooner."""
         limiter, windows = self.replay.limiter, self.replay.windows
         earning = math.ceil(self.round_size / limiter.samples_per_insert) * (windows.period or 1)
-        return limiter.min_size + earning + windows.steps * num_streams
+        return limiter.min_size + earning, limiter.min_size + earning + windows.steps * num_streams
 
     def take_metrics(self) -> Record:
         """Means since the last call, and the state of replay."""
@@ -63,12 +66,7 @@ class Learning:
         counts = {"replay_size": self.replay.size, "replay_bytes": self.replay.nbytes}
         counts |= {"inserts": limiter.inserts, "samples": limiter.samples}
         ratio = {"samples_per_insert": limiter.samples / max(1, limiter.earning_inserts)}
-        return (
-            {"updates": self.updates}
-            | means
-            | counts
-            | ({"queue_depth": self.replay.num_items} if self.replay.is_queue else ratio)
-        )
+        return {"updates": self.updates} | means | counts | ({} if self.replay.is_queue else ratio)
 
     def state_dict(self) -> dict[str, Any]:
         metrics = {"sums": self._sums, "rounds": self._rounds}

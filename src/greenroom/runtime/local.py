@@ -1,6 +1,7 @@
 """Runs a program in this process. What it computes depends on step counts alone, never on the clock."""
 
 import contextlib
+import logging
 import time
 from typing import Any
 
@@ -14,6 +15,8 @@ from greenroom.runtime.interrupts import Stopping, StopRequest
 from greenroom.runtime.program import Program
 from greenroom.runtime.reporter import Reporter
 from greenroom.runtime.watchdog import Watchdog
+
+log = logging.getLogger("greenroom")
 
 _COLLECTING = "the learner waits for the environments to step"
 _LEARNING = "the environments wait for the learner to finish an update"
@@ -62,11 +65,13 @@ class LocalRunner:
         return self._reporter.summary("finished" if self._stop.signal is None else "stopped")
 
     def _train(self) -> None:
+        if limit := self._limit_reached():
+            log.warning("This run has reached its %s already. To go on, change that or set it to none.", limit)
         self._pretrain()
         self._program.learn()  # learners earn samples from here on
         while True:
             self._periodic_work()
-            if self._finished():
+            if self._limit_reached():
                 break
             self._progress()
             self._activity = _COLLECTING
@@ -94,13 +99,16 @@ class LocalRunner:
     def _checkpoint_is_overdue(self) -> bool:
         return time.monotonic() - self._checkpointed_at >= self._config.checkpoint_every_seconds
 
-    def _finished(self) -> bool:
+    def _limit_reached(self) -> str | None:
         config = self._config
         score, target = self._score, config.stop_at
         if score is not None and target is not None and self._evaluator.keeper.reaches(score, target):
-            return True
-        counts = ((self._steps, config.steps), (self._program.collector.episodes, config.episodes))
-        return any(limit is not None and count >= limit for count, limit in counts)
+            return "stop_at"
+        if config.steps is not None and self._steps >= config.steps:
+            return "steps"
+        return (
+            "episodes" if config.episodes is not None and self._program.collector.episodes >= config.episodes else None
+        )
 
     def _progress(self) -> None:
         self._watchdog.note_progress()

@@ -91,6 +91,7 @@ class Reporter:
             "updates": self._program.updates,
             "wall_seconds": round(self.wall_seconds, 3),
             "actor_restarts": 0,  # one process has no actors to restart
+            "checkpoint": max(self._folder.checkpoints.numbers(), default=None),
             "best": self._keeper.best,
             "versions": self._versions,
         }

@@ -1,5 +1,6 @@
 """Two ways from a batch to the gradients of its loss: autograd, and a faster one for small dense networks."""
 
+import contextlib
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from greenroom.agents.dqn.networks import QNetwork
 from greenroom.agents.off_policy import require_losses_and_priorities
 from greenroom.core.nest import Nest
 from greenroom.losses.value import greedy, of_action, td_error
+from greenroom.networks.custom import training_mode
 from greenroom.networks.dense_backprop import DenseBackprop
 
 
@@ -54,11 +56,8 @@ class Autograd:
     def __call__(self, items: Items, next_output: Tensor, weights: Tensor | None) -> Outcome:
         network = self._network
         next_action = self._next_action(items.end, next_output, items.legal)
-        if network.custom:
-            network.train()  # dropout and batch norm act on this pass alone
-        output = network(items.start)
-        if network.custom:
-            network.eval()
+        with training_mode(network) if network.custom else contextlib.nullcontext():
+            output = network(items.start)
         transitions = Transitions(output, items.action, items.reward, items.discount, next_output, next_action)
         losses, priorities = self._losses(items, transitions)
         for parameter in self._parameters:

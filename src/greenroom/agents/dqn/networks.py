@@ -48,7 +48,7 @@ class QNetwork(nn.Module):
                 noise_sigma=config.noisy_sigma if config.noisy else None,
             )
         atoms = torch.linspace(config.min_value, config.max_value, outputs) if config.head == "c51" else None
-        self.register_buffer("atoms", atoms)
+        self.register_buffer("atoms", atoms, persistent=False)  # the settings decide them, not loaded weights
         self.noisy_layers = noisy_layers(self)
         compute.place(self, self.inputs)
 

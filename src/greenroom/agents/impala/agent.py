@@ -1,6 +1,8 @@
 """Puts IMPALA's parts together."""
 
+import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +21,8 @@ from greenroom.networks.custom import describe_output
 from greenroom.networks.sequence import SequenceNetwork
 from greenroom.networks.torsos import dense_layers
 from greenroom.replay import ConsumeOnce, QueueLimiter, Replay, Windows
+
+log = logging.getLogger("greenroom")
 
 
 class IMPALAAgent:
@@ -41,22 +45,17 @@ class IMPALAAgent:
 
     def make_network(self, compute: Compute) -> SequenceNetwork:
         """Its output is the logits, and then the value."""
-        return recurrent.make_network(self.spec, self.config, compute, self._parts, head=self._head, join=self._join)
+        join = partial(_join, actions=self._actions)
+        network = recurrent.make_network(self.spec, self.config, compute, self._parts, head=self._head, join=join)
+        if self.config.memory is not None and not network.has_memory:
+            log.warning(
+                "The network has no initial_state, so it remembers nothing. If you mean that, set memory to none."
+            )
+        return network
 
     def _head(self, features: int) -> nn.Module:
         sizes = self.config.head_sizes
         return nn.Sequential(*dense_layers(features, sizes), nn.Linear((features, *sizes)[-1], self._actions + 1))
-
-    def _join(self, output: Any) -> Tensor:
-        match output:
-            case (Tensor() as logits, Tensor() as value) if (
-                logits.shape[-1] == self._actions and value.numel() * self._actions == logits.numel()
-            ):
-                return torch.cat([logits, value.reshape(*logits.shape[:-1], 1)], -1)
-        raise InputError(
-            f"The network's output is {describe_output(output)}, but IMPALA needs (logits, value), with "
-            f"{self._actions} logits and one value for each observation. To have the heads added, pass it as torso."
-        )
 
     def make_policy(self, network: SequenceNetwork, mode: Mode) -> IMPALAPolicy:
         return IMPALAPolicy(network, sample=mode == "train" or self.config.eval_sampling)
@@ -75,3 +74,15 @@ class IMPALAAgent:
     def make_learner(self, network: SequenceNetwork, compute: Compute, seed: int) -> IMPALALearner:
         loss, optimizer = self._parts.get("loss"), self._parts.get("optimizer")
         return IMPALALearner(network, self.config, compute, loss=loss, optimizer=optimizer)
+
+
+def _join(output: Any, actions: int) -> Tensor:
+    match output:
+        case (Tensor() as logits, Tensor() as value) if (
+            logits.shape[-1] == actions and value.numel() * actions == logits.numel()
+        ):
+            return torch.cat([logits, value.reshape(*logits.shape[:-1], 1)], -1)
+    raise InputError(
+        f"The network's output is {describe_output(output)}, but IMPALA needs (logits, value), with "
+        f"{actions} logits and one value for each observation. To have the heads added, pass it as torso."
+    )

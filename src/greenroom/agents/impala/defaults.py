@@ -30,7 +30,13 @@ _COMMON: dict[str, Any] = {
     "eval_sampling": False,
     "center_images": False,
 }
-_SMALL_INPUTS: dict[str, Any] = {"hidden_sizes": (64,), "memory_size": 64, "batch_size": 8, "learning_rate": 2e-3}
+_SMALL_INPUTS: dict[str, Any] = {
+    "hidden_sizes": (64,),
+    "memory_size": 64,
+    "batch_size": 8,
+    "learning_rate": 2e-3,
+    "baseline_cost": 0.05,  # rewards are unclipped and often dense, so the value's error would rule the shared layers
+}
 _IMAGES: dict[str, Any] = {"hidden_sizes": (256,), "memory_size": 256, "batch_size": 8, "learning_rate": 5e-4}
 _LONG_RUN_IMAGES = {name: PRESETS["acme"][name] for name in _IMAGES}
 _RECIPES = {"small inputs": _SMALL_INPUTS, "images": _IMAGES, "long run on images": _LONG_RUN_IMAGES}

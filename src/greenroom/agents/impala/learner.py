@@ -1,5 +1,6 @@
 """Turns batches of unrolls into updates of the policy and its value."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,11 @@ from greenroom.core.errors import InputError
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.policy import log_policy
-from greenroom.networks.custom import describe_output, load_weights
+from greenroom.networks.custom import describe_output, load_weights, training_mode
 from greenroom.networks.optimizers import GradientStep, OptimizerFactory
 from greenroom.networks.sequence import SequenceNetwork
+
+log = logging.getLogger("greenroom")
 
 
 class IMPALALearner:
@@ -35,6 +38,7 @@ class IMPALALearner:
     ) -> None:
         self.batch_size = config.batch_size
         self._network, self._config, self._loss = network, config, loss
+        self._warned_of_rate = False
         if optimizer is None and config.optimizer_type == "rmsprop":
             optimizer = partial(
                 torch.optim.RMSprop, lr=config.learning_rate, alpha=config.adam_beta2, eps=config.rmsprop_epsilon
@@ -68,7 +72,7 @@ class IMPALALearner:
             means = torch.where(valid, torch.stack(list(terms.values())), 0.0).sum((1, 2)) / valid.sum()
             metrics = dict(zip(terms, means, strict=True))
             factor = self._rate_factor(batch)
-            metrics["learning_rate"] = torch.tensor(config.learning_rate * factor)
+            metrics["learning_rate"] = torch.tensor(self._step.learning_rate * factor)
             metrics["policy_lag"] = recurrent.policy_lag(network, batch, 0)
             metrics["gradient_norm"] = self._step.measured(factor)
             metrics["parameter_norm"] = self._step.parameter_norm()
@@ -77,7 +81,7 @@ class IMPALALearner:
 
     def _unroll(self, batch: Batch) -> Unrolls:
         network, clip = self._network, self._config.reward_clip
-        with recurrent.training_mode(network):
+        with training_mode(network):
             output, _ = network(recurrent.steps_of(network, batch, slice(None)), recurrent.start_state(network, batch))
         discount = self._config.discount * batch.discount
         return Unrolls(
@@ -95,7 +99,13 @@ class IMPALALearner:
         config = self._config
         if not config.learning_rate_decay:
             return 1.0
-        return max(0.0, 1 - int(batch.extras[ENV_STEPS].max()) / config.learning_rate_decay_steps)
+        factor = 1 - int(batch.extras[ENV_STEPS].max()) / config.learning_rate_decay_steps
+        if factor <= 0 and not self._warned_of_rate:
+            self._warned_of_rate = True
+            log.warning(
+                "The learning rate has fallen to 0, so nothing more is learned. Raise learning_rate_decay_steps."
+            )
+        return max(0.0, factor)
 
     def weights(self) -> dict[str, Tensor]:
         return self._network.state_dict()

@@ -52,21 +52,14 @@ class R2D2Agent:
             dueling=config.dueling,
             noise_sigma=None,
         )
-        network = recurrent.make_network(self.spec, config, compute, self._parts, head=head, join=self._values)
+        join = partial(_values, actions=self._actions)
+        network = recurrent.make_network(self.spec, config, compute, self._parts, head=head, join=join)
         if config.memory is not None and not network.has_memory:
             raise InputError(
                 "The network has no initial_state, so R2D2 would remember nothing. Pass it as torso to have a memory "
                 "added, or set memory to none."
             )
         return network
-
-    def _values(self, output: Any) -> Tensor:
-        if not isinstance(output, Tensor) or output.shape[-1:] != (self._actions,):
-            raise InputError(
-                f"The network's output is {describe_output(output)}, but R2D2 needs a value for each of "
-                f"{self._actions} actions. To have the memory and the head added, pass it as torso."
-            )
-        return output
 
     def make_policy(self, network: SequenceNetwork, mode: Mode) -> R2D2Policy:
         return R2D2Policy(network, Explorer(self.config, mode, self.spec.players, self._parts.get("exploration")))
@@ -79,3 +72,12 @@ class R2D2Agent:
     def make_learner(self, network: SequenceNetwork, compute: Compute, seed: int) -> R2D2Learner:
         loss, optimizer = self._parts.get("loss"), self._parts.get("optimizer")
         return R2D2Learner(network, self.config, compute, loss=loss, optimizer=optimizer)
+
+
+def _values(output: Any, actions: int) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape[-1:] != (actions,):
+        raise InputError(
+            f"The network's output is {describe_output(output)}, but R2D2 needs a value for each of "
+            f"{actions} actions. To have the memory and the head added, pass it as torso."
+        )
+    return output

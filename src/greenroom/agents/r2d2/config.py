@@ -16,16 +16,15 @@ class R2D2Config(MemorySettings, EpsilonSettings, ReplaySettings):
     sequence_period: Count = setting("steps between the starts of sequences", fixed=True)
     stored_state: bool = setting("start from the actor's recurrent state, and not from the initial one")
     n_step: Count = setting("rewards summed before bootstrapping")
-    value_transform: bool = setting("learn values on a square-root scale", fixed=True)
+    value_transform: bool = setting("learn values on a square-root scale", architecture=True)
     priority_max_weight: Fraction = setting("eta: weight of the largest error in a priority, against the mean")
     target_update_period: Count = setting("updates between copies to the target network")
-    dueling: bool = setting("separate streams for value and advantages", fixed=True)
+    dueling: bool = setting("separate streams for value and advantages", architecture=True)
 
 
 # The published tables count replay in sequences; each stands for `sequence_period` steps here.
 _PAPER: dict[str, Any] = {
     "torso_type": "nature",
-    "hidden_sizes": (),
     "center_images": False,
     "memory": "lstm",
     "memory_size": 512,

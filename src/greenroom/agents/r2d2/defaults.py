@@ -6,7 +6,7 @@ from greenroom.agents import defaults
 from greenroom.agents.definition import Budget
 from greenroom.agents.r2d2.config import PRESETS, R2D2Config
 from greenroom.core.errors import InputError
-from greenroom.core.specs import EnvironmentSpec
+from greenroom.core.specs import EnvironmentSpec, image_layouts
 
 _COMMON: dict[str, Any] = {
     "memory": "lstm",
@@ -26,7 +26,6 @@ _COMMON: dict[str, Any] = {
     "epsilon_end": 0.05,
 }
 _SMALL_INPUTS: dict[str, Any] = {
-    "hidden_sizes": (64,),
     "memory_size": 64,
     "head_sizes": (64,),
     "discount": 0.99,
@@ -38,7 +37,6 @@ _SMALL_INPUTS: dict[str, Any] = {
     "target_update_period": 25,
 }
 _IMAGES: dict[str, Any] = {
-    "hidden_sizes": (256,),
     "memory_size": 256,
     "head_sizes": (256,),
     "discount": 0.99,
@@ -59,12 +57,13 @@ _GAMES: dict[str, Any] = {"n_step": 1, "epsilon_mode": "shared", "epsilon_end": 
 def with_defaults(config: R2D2Config, spec: EnvironmentSpec, budget: Budget, custom: bool) -> R2D2Config:
     """`custom` says that a user's module reads the observations."""
     scale = defaults.scale_of(spec, budget)
-    if custom:
-        config = config.fill(hidden_sizes=())
+    if "epsilon_end" in config.given():  # the other modes would ignore it
+        config = config.fill(epsilon_mode="shared")
     config = defaults.with_torso(config, spec, budget)
     config = config.fill(**_COMMON | _RECIPES[scale] | (_GAMES if spec.players > 1 else {}))
     config = config.fill(
         **defaults.replay_sizes(config, spec, budget) | defaults.epsilons(spec, budget),
+        hidden_sizes=() if custom or _has_papers_torso(config, spec) else (config.memory_size,),
         sequence_period=max(1, config.trace_length // 2),
         center_images=scale != "small inputs" and not custom,
         demonstration_ratio=0.25 if budget.demonstrations else None,
@@ -75,3 +74,9 @@ def with_defaults(config: R2D2Config, spec: EnvironmentSpec, budget: Budget, cus
             "would never be learned from. Lower the first or raise the second."
         )
     return config
+
+
+def _has_papers_torso(config: R2D2Config, spec: EnvironmentSpec) -> bool:
+    """DQN's convolutions feed the memory directly."""
+    nature = all(getattr(config, name) == value for name, value in defaults.NATURE_CONVOLUTIONS.items())
+    return nature and config.torso_type in ("conv", "nature") and bool(image_layouts(spec.observations))

@@ -15,7 +15,7 @@ from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.returns import unsquash
 from greenroom.losses.value import greedy, sequence_priority
-from greenroom.networks.custom import load_weights
+from greenroom.networks.custom import load_weights, training_mode
 from greenroom.networks.optimizers import GradientStep, OptimizerFactory
 from greenroom.networks.sequence import SequenceNetwork
 
@@ -85,7 +85,7 @@ class R2D2Learner:
         steps = recurrent.steps_of(self._online, batch, trace)
         with torch.no_grad():
             target_q, _ = self._target(steps, target_state)
-        with recurrent.training_mode(self._online):
+        with training_mode(self._online):
             q, _ = self._online(steps, online_state)
         reward, clip = batch.reward[:, trace], config.reward_clip
         return Sequences(
