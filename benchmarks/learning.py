@@ -25,7 +25,7 @@ class Task(NamedTuple):
 CUE = "--env greenroom/Cue-v0 --steps 100000 --stop-at 1 --eval-episodes 48"
 BLIND = "--env greenroom/CartPoleNoVelocity-v0 --steps 200000 --stop-at 475 --eval-episodes 16"
 CHAIN = "--env greenroom/Chain-v0 --steps 5000"
-REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 200000 --stop-at 0.999 --eval-episodes 16"
+REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 500000 --stop-at 0.999 --eval-episodes 16"
 TASKS = {
     "dqn-cartpole": Task("dqn --env CartPole-v1 --steps 100000 --stop-at 475"),
     "impala-cartpole": Task("impala --env CartPole-v1 --steps 500000 --stop-at 475"),

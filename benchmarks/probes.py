@@ -7,18 +7,18 @@ from support import QUIET, start_values
 import greenroom as gr
 
 PROBES = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}  # discount, value
-STEPS = {"dqn": 15_000, "r2d2": 5_000, "impala": 20_000}
 
 
 def worst_value(agent, task, seed):
     discount, value = PROBES[task]
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"steps": STEPS[agent], "discount": discount, "seed": seed, "eval_episodes": 0}
+        steps = 20_000 if agent == "impala" or task == "TimeLimit" else 5_000
+        settings = {"steps": steps, "discount": discount, "seed": seed, "eval_episodes": 0}
         gr.train(agent, f"greenroom/{task}-v0", dir=folder, **settings, **QUIET)
         return max(start_values(folder), key=lambda learned: abs(learned - value))
 
 
-for agent in STEPS:
+for agent in ("dqn", "r2d2", "impala"):
     for task, (_, value) in PROBES.items():
         learned = [worst_value(agent, task, seed) for seed in range(5)]
         close = sum(abs(each / value - 1) <= 0.05 for each in learned)

@@ -360,8 +360,8 @@ def test_a_vector_environment_decides_the_number_of_streams():
 
 
 def test_r2d2_recalls_a_cue_and_dqn_cannot():
-    settings = QUIET | {"env_kwargs": {"delay": 6}, "stop_at": 1, "eval_episodes": 32}
-    steps = gr.train("r2d2", "greenroom/Cue-v0", dir="r2d2", steps=20_000, **settings).env_steps
+    settings = QUIET | {"stop_at": 1, "eval_episodes": 32}
+    steps = gr.train("r2d2", "greenroom/Cue-v0", dir="r2d2", steps=40_000, **settings).env_steps
     gr.train("dqn", "greenroom/Cue-v0", dir="dqn", steps=steps, **settings)
     assert gr.evaluate("r2d2", episodes=200).return_mean == 1
     assert gr.evaluate("dqn", episodes=200).return_mean < 0.3

@@ -9,7 +9,7 @@ import greenroom as gr
 PROBES = {
     "dqn": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 10},
     "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
-    "impala": {"batch_size": 2, "learning_rate_decay": True},
+    "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
 }
 VARIANTS = {
     "dqn one-step": {"n_step": 1, "double": False, "dueling": False},

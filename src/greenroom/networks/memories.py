@@ -3,13 +3,26 @@
 import torch
 from torch import Tensor, nn
 
+_SLOW_SHARE = 8
+
+
+def _open_keeping_gate(bias: Tensor) -> None:
+    """Most units start with a memory of about 4 steps, and one in eight with one of about 50.
+
+    A gate that starts half shut halves the gradient at each step, so a distant cue is found only by luck. Making
+    all units slow blurs the recent past instead.
+    """
+    bias += 1
+    bias[: len(bias) // _SLOW_SHARE] += 3
+
 
 class LSTM(nn.LSTM):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, size, batch_first=True)
         self.state_size = 2 * size
-        with torch.no_grad():  # a forget gate that starts half shut would halve memories and gradients each step
-            self.get_parameter("bias_ih_l0")[size : 2 * size] += 1
+        bias = self.get_parameter("bias_ih_l0").detach()
+        _open_keeping_gate(bias[size : 2 * size])
+        bias[: size // _SLOW_SHARE] -= 2  # their input gates, or the slow cells would saturate
 
     def unroll(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden, cell = state.chunk(2, 1)
@@ -24,8 +37,7 @@ class GRU(nn.GRU):
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__(inputs, size, batch_first=True)
         self.state_size = size
-        with torch.no_grad():  # the update gate, which keeps the old state
-            self.get_parameter("bias_ih_l0")[size : 2 * size] += 1
+        _open_keeping_gate(self.get_parameter("bias_ih_l0").detach()[size : 2 * size])
 
     def unroll(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         outputs, hidden = self.forward(inputs, state[None].contiguous())
