@@ -13,6 +13,7 @@ from greenroom.agents.dqn.agent import DQNAgent
 from greenroom.agents.dqn.gradients import Autograd, Dense
 from greenroom.core.rows import Batch
 from greenroom.core.specs import FrameStack, environment_spec
+from greenroom.networks import matmul
 
 SPEC = environment_spec(specs.DiscreteArray(2), specs.DiscreteArray(3))
 CPU = Compute(device=torch.device("cpu"))
@@ -128,10 +129,13 @@ def test_a_round_equals_its_updates_one_by_one(settings):
     torch.testing.assert_close(together.weights(), apart.weights(), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("hidden_sizes", [(8,), (8, 6, 5)])
+@pytest.mark.parametrize("hidden_sizes", [(8,), (20, 6, 5)])
 @pytest.mark.parametrize("dueling", [False, True])
 @pytest.mark.parametrize(("double", "td_loss"), [(True, "huber"), (False, "squared")])
-def test_written_out_gradients_equal_autograds(hidden_sizes, dueling, double, td_loss):
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_written_out_gradients_equal_autograds(hidden_sizes, dueling, double, td_loss, onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn)
     settings = {"hidden_sizes": hidden_sizes, "dueling": dueling, "double": double, "td_loss": td_loss}
     network, learner = build(batch_size=16, n_step=1, **settings)
     assert isinstance(learner._gradients, Dense)

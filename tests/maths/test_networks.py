@@ -7,6 +7,7 @@ from dm_env import specs
 from torch import nn
 
 from greenroom.core.specs import CategoricalArray, FrameStack
+from greenroom.networks import matmul
 from greenroom.networks.heads import QHead
 from greenroom.networks.inputs import Inputs
 from greenroom.networks.noisy import NoisyLinear, set_noise
@@ -116,3 +117,17 @@ def test_idle_moments_reach_zero_without_becoming_denormal():
         moment = step.state_dict()["state"][0]["exp_avg"].item()
         assert moment == 0 or moment >= torch.finfo(torch.float32).tiny
     assert moment == 0
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_dense_layer_on_onednn_has_pytorchs_outputs_and_gradients(monkeypatch):
+    given = [torch.randn(shape, requires_grad=True) for shape in ((70, 130), (150, 130), (150,))]
+    results, slope = [], torch.randn(70, 150)
+    for onednn in (False, True):
+        monkeypatch.setattr(matmul, "prefers_onednn", lambda onednn=onednn: onednn)
+        output = matmul.rectified_linear(*given)
+        assert ("Rectified" in output.grad_fn.name()) == onednn
+        with torch.no_grad():
+            plain = matmul.rectified_linear(*given)
+        results.append([output, plain, *torch.autograd.grad(output, given, slope)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

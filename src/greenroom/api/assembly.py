@@ -11,7 +11,7 @@ from greenroom.agents.definition import Budget
 from greenroom.api.lineup import Lineup, Seating
 from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
-from greenroom.core import code, seeding
+from greenroom.core import code, machine, seeding
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import Logger, require_methods
 from greenroom.core.spec_json import spec_from_json
@@ -59,6 +59,7 @@ class Assembly:
         self._check_evaluation()
         self.tuning = device.tune(DeviceConfig.pick(values), spec, custom_network=bool(lineup.custom))
         stack.enter_context(device.threads(self.tuning.threads))
+        machine.keep_freed_memory()
         compute = device.compute_for(self.tuning)
 
         replays = {name: lineup.agents[i].make_replay(seed("replay") + i) for i, name in enumerate(lineup.names)}

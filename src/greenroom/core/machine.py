@@ -1,7 +1,9 @@
 """The cores, memory and display that this process may really use."""
 
+import ctypes
 import math
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -31,6 +33,14 @@ def has_display() -> bool:
     if driver := os.environ.get("SDL_VIDEODRIVER"):
         return driver != "offscreen"
     return sys.platform != "linux" or bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep up to 256 MB that was freed. Giving it back costs a page fault per 4 kB of every image batch."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def free_memory_bytes() -> int:

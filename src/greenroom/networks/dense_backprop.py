@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from greenroom.networks.heads import QHead
+from greenroom.networks.matmul import onednn_linear, rectified_linear, suits_onednn
+
+_NARROW = 16  # a product whose rows are shorter than a vector register is slow
 
 
 class _Layer:
     def __init__(self, linear: nn.Module) -> None:
         assert type(linear) is nn.Linear
-        linear.weight.grad = self._weight_grad = torch.zeros_like(linear.weight)
+        self._parameter = linear.weight
         linear.bias.grad = self._bias_grad = torch.zeros_like(linear.bias)
         self.weight, self._bias = linear.weight.detach(), linear.bias.detach()  # these share the live memory
         self._transposed = self.weight.t()
@@ -20,8 +23,20 @@ class _Layer:
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.addmm(self._bias, inputs, self._transposed)
 
+    def rectified(self, inputs: Tensor) -> Tensor:
+        return rectified_linear(inputs, self.weight, self._bias)
+
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        fast = suits_onednn(gradient, self.weight)
+        return onednn_linear(gradient, self._transposed) if fast else gradient.mm(self.weight)
+
     def store_gradients(self, inputs: Tensor, gradient: Tensor) -> None:
-        torch.mm(gradient.t(), inputs, out=self._weight_grad)
+        if suits_onednn(inputs, self.weight):
+            self._parameter.grad = onednn_linear(gradient.t(), inputs.t())
+        elif inputs.shape[1] < _NARROW:
+            self._parameter.grad = inputs.t().mm(gradient).t().contiguous()
+        else:
+            self._parameter.grad = gradient.t().mm(inputs)
         torch.sum(gradient, 0, out=self._bias_grad)
 
 
@@ -39,7 +54,7 @@ class DenseBackprop:
         """The head's output. Only the latest call's activations are kept."""
         self._activations = [features]
         for layer in self._hidden:
-            self._activations.append(layer.forward(self._activations[-1]).relu_())
+            self._activations.append(layer.rectified(self._activations[-1]))
         for_actions, for_value = self._streams(self._activations[-1])
         q = self._actions.forward(for_actions)
         return q if self._value is None else q.add_(self._value.forward(for_value).sub_(q.mean(1, keepdim=True)))
@@ -60,4 +75,4 @@ class DenseBackprop:
             gradient = torch.ops.aten.threshold_backward.default(gradient, self._activations[depth + 1], 0)
             self._hidden[depth].store_gradients(self._activations[depth], gradient)
             if depth:
-                gradient = gradient.mm(self._hidden[depth].weight)
+                gradient = self._hidden[depth].input_gradient(gradient)

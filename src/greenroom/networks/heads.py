@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from greenroom.networks.matmul import rectified_linear
 from greenroom.networks.noisy import NoisyLinear
 
 
@@ -42,7 +43,10 @@ class QHead(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         for layer in self.hidden:
-            features = layer.forward(features).relu_()
+            if type(layer) is nn.Linear:
+                features = rectified_linear(features, layer.weight, layer.bias)
+            else:
+                features = layer.forward(features).relu_()
         if torch.is_autocast_enabled(features.device.type):
             # bfloat16 has too few digits to tell the values of similar actions apart.
             with torch.autocast(features.device.type, enabled=False):

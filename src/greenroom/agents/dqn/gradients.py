@@ -8,11 +8,11 @@ from torch import Tensor
 
 from greenroom.agents.definition import Compute
 from greenroom.agents.dqn.config import DQNConfig
-from greenroom.agents.dqn.loss import Loss, Transitions, built_in_loss, scalar_loss
+from greenroom.agents.dqn.loss import Loss, Transitions, built_in_loss
 from greenroom.agents.dqn.networks import QNetwork
 from greenroom.agents.off_policy import require_losses_and_priorities
 from greenroom.core.nest import Nest
-from greenroom.losses.value import greedy, of_action, td_error
+from greenroom.losses.value import greedy, of_action
 from greenroom.networks.custom import training_mode
 from greenroom.networks.dense_backprop import DenseBackprop
 
@@ -81,18 +81,17 @@ class Dense:
     def __call__(self, items: Items, next_output: Tensor, weights: Tensor | None) -> Outcome:
         chooser = self._backprop.forward(self._features(items.end)) if self._config.double else next_output
         next_action = greedy(chooser, items.legal)
-        output = self._backprop.forward(self._features(items.start))
-        error = td_error(
-            value=of_action(output, items.action),
-            reward=items.reward,
-            discount=items.discount,
-            next_value=of_action(next_output, next_action),
-        )
+        output, taken = self._backprop.forward(self._features(items.start)), items.action.unsqueeze(1)
+        error = torch.addcmul(items.reward, items.discount, of_action(next_output, next_action))
+        error.sub_(output.gather(1, taken).squeeze(1))
         slope = error.clamp(-1, 1) if self._config.td_loss == "huber" else error
-        slope = (slope if weights is None else slope * weights) * (-1 / len(error))
-        self._backprop.backward(torch.zeros_like(output).scatter_(1, items.action.unsqueeze(1), slope.unsqueeze(1)))
+        losses = error.sub(slope, alpha=0.5).mul_(slope)  # either loss, from its slope
+        gradient = torch.zeros_like(output).scatter_(
+            1, taken, (slope if weights is None else slope * weights).unsqueeze(1)
+        )
+        self._backprop.backward(gradient.mul_(-1 / error.shape[0]))
         transitions = Transitions(output, items.action, items.reward, items.discount, next_output, next_action)
-        return Outcome(transitions, *scalar_loss(error, self._config.td_loss))
+        return Outcome(transitions, losses, error.abs())
 
 
 def gradients_for(network: QNetwork, config: DQNConfig, compute: Compute, loss: Loss | None) -> Autograd | Dense:

@@ -10,7 +10,7 @@ from torch import Tensor
 from greenroom.agents.definition import Compute
 from greenroom.agents.dqn.config import DQNConfig
 from greenroom.agents.dqn.dqfd import DQfD
-from greenroom.agents.dqn.gradients import Items, Outcome, Shown, gradients_for
+from greenroom.agents.dqn.gradients import Dense, Items, Outcome, Shown, gradients_for
 from greenroom.agents.dqn.loss import Loss, Transitions
 from greenroom.agents.dqn.networks import QNetwork
 from greenroom.agents.off_policy import sample_weights
@@ -50,6 +50,8 @@ class DQNLearner:
             if demonstrations
             else gradients_for(network, config, compute, loss)
         )
+        # Then nothing needs autograd, and every operation is a little cheaper without its bookkeeping.
+        self._written_out = isinstance(self._gradients, Dense) and compute.fused_optimizer and optimizer is None
         self._rng = np.random.default_rng(seed)
         self._warned_of_support = False
         self._step = GradientStep(
@@ -62,6 +64,10 @@ class DQNLearner:
         )
 
     def update(self, batches: Batch) -> Update:
+        with torch.inference_mode(self._written_out):
+            return self._update(batches)
+
+    def _update(self, batches: Batch) -> Update:
         config, size = self._config, self.batch_size
         items = self._items(batches)
         columns, arrange = nest.leaves(items), nest.builder(items)

@@ -24,10 +24,6 @@ Loss = Callable[[Transitions], tuple[Tensor, Tensor]]
 """Returns each item's loss [B] and its new priority [B]."""
 
 
-def scalar_loss(error: Tensor, kind: str) -> tuple[Tensor, Tensor]:
-    return value.huber(error) if kind == "huber" else 0.5 * error**2, error.detach().abs()
-
-
 def built_in_loss(config: DQNConfig, atoms: Tensor | None) -> Loss:
     def loss(batch: Transitions) -> tuple[Tensor, Tensor]:
         taken = value.of_action(batch.output, batch.action)
@@ -35,7 +31,7 @@ def built_in_loss(config: DQNConfig, atoms: Tensor | None) -> Loss:
         reward, discount = batch.reward, batch.discount
         if config.head == "scalar":
             error = value.td_error(value=taken, reward=reward, discount=discount, next_value=following)
-            return scalar_loss(error, config.td_loss)
+            return value.huber(error) if config.td_loss == "huber" else 0.5 * error**2, error.detach().abs()
         if atoms is None:
             each = value.quantile_loss(quantiles=taken, reward=reward, discount=discount, next_quantiles=following)
         else:

@@ -1,0 +1,55 @@
+"""Dense layers on the faster of PyTorch's two CPU libraries.
+
+PyTorch gives float32 matrix products to MKL, which leaves AVX-512 unused on AMD's processors. There oneDNN, which
+PyTorch uses for convolutions, takes half the time. The choice depends on the processor and the shapes alone, never on
+a timing, so runs repeat.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_LEAST_PRODUCTS = 2**20  # below this, oneDNN's longer call costs more than it saves
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and bool(cpu.get("avx512_f")) and "AMD" in str(cpu.get("cpu_name"))
+
+
+def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    large = inputs.shape[0] * weight.numel() >= _LEAST_PRODUCTS
+    return large and prefers_onednn() and inputs.is_cpu and inputs.dtype == torch.float32
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    """inputs [B, I] x weight [O, I] -> [B, O], without a gradient."""
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
+
+
+class _RectifiedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        outputs = onednn_linear(inputs, weight, bias, "relu")
+        context.save_for_backward(inputs, weight, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        inputs, weight, outputs = context.saved_tensors
+        gradient = torch.ops.aten.threshold_backward.default(gradients[0], outputs, 0)
+        of_inputs = onednn_linear(gradient, weight.t()) if context.needs_input_grad[0] else None
+        return of_inputs, onednn_linear(gradient.t(), inputs.t()), gradient.sum(0)
+
+
+def rectified_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A dense layer and its ReLU: [B, I] -> [B, O]."""
+    if not suits_onednn(inputs, weight) or torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs, weight, bias).relu_()
+    if torch.is_grad_enabled() and (weight.requires_grad or inputs.requires_grad):
+        return _RectifiedLinear.apply(inputs, weight, bias)
+    return onednn_linear(inputs, weight, bias, "relu")
