@@ -192,3 +192,12 @@ def test_a_format_1_run_opens_whole():
     result = gr.resume("run", steps=140)
     assert column("run", "actor", "env_steps") == list(range(7, 141, 7))
     assert result.updates > parts["learners"]["main"]["updates"] > 0
+
+
+@pytest.mark.parametrize("agent", ["r2d2", "impala"])
+def test_a_format_1_run_with_memory_carries_on(agent):
+    shutil.copytree(TESTS / "data" / "format1" / agent, "run")
+    before = summary("run")["updates"]
+    assert gr.evaluate("run", episodes=3).episodes == 3
+    assert gr.resume("run", steps=112).updates > before > 0  # too few steps to warm up again
+    assert set(column("run", "actor", "episode_length")) == {7}
