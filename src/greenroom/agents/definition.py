@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Literal, Protocol, TypeVar
 import torch
 from torch import nn
 
+from greenroom.agents.settings import LearnerSettings
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import Learner, Policy
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, has_large_images
 from greenroom.networks.inputs import Inputs
+from greenroom.networks.optimizers import GradientStep, OptimizerFactory
 from greenroom.replay import Replay
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -49,6 +51,19 @@ class Compute:
     def frozen_copy(self, network: Network) -> Network:
         """Moving it makes cuDNN's recurrent layers pack their weights again, which copying undoes."""
         return copy.deepcopy(network).requires_grad_(False).to(self.device)
+
+    def gradient_step(
+        self, network: nn.Module, config: LearnerSettings, factory: OptimizerFactory | None, **options: Any
+    ) -> GradientStep:
+        return GradientStep(
+            network.parameters(),
+            learning_rate=config.learning_rate,
+            adam_epsilon=config.adam_epsilon,
+            max_norm=config.max_gradient_norm,
+            fused=self.fused_optimizer,
+            factory=factory,
+            **options,
+        )
 
 
 def has_custom_network(parts: Mapping[str, Any]) -> bool:

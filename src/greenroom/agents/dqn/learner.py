@@ -21,7 +21,7 @@ from greenroom.core.rows import Batch
 from greenroom.losses.returns import n_step_return
 from greenroom.networks.custom import load_weights
 from greenroom.networks.noisy import set_noise
-from greenroom.networks.optimizers import GradientStep, OptimizerFactory
+from greenroom.networks.optimizers import OptimizerFactory
 
 log = logging.getLogger("greenroom")
 
@@ -54,14 +54,7 @@ class DQNLearner:
         self._written_out = isinstance(self._gradients, Dense) and compute.fused_optimizer and optimizer is None
         self._rng = np.random.default_rng(seed)
         self._warned_of_support = False
-        self._step = GradientStep(
-            network.parameters(),
-            learning_rate=config.learning_rate,
-            adam_epsilon=config.adam_epsilon,
-            max_norm=config.max_gradient_norm,
-            fused=compute.fused_optimizer,
-            factory=optimizer,
-        )
+        self._step = compute.gradient_step(network, config, optimizer)
 
     def update(self, batches: Batch) -> Update:
         with torch.inference_mode(self._written_out):

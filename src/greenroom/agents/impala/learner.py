@@ -17,7 +17,7 @@ from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.policy import log_policy
 from greenroom.networks.custom import describe_output, load_weights, training_mode
-from greenroom.networks.optimizers import GradientStep, OptimizerFactory
+from greenroom.networks.optimizers import OptimizerFactory
 from greenroom.networks.sequence import SequenceNetwork
 
 log = logging.getLogger("greenroom")
@@ -43,15 +43,7 @@ class IMPALALearner:
             optimizer = partial(
                 torch.optim.RMSprop, lr=config.learning_rate, alpha=config.adam_beta2, eps=config.rmsprop_epsilon
             )
-        self._step = GradientStep(
-            network.parameters(),
-            learning_rate=config.learning_rate,
-            adam_epsilon=config.adam_epsilon,
-            betas=(config.adam_beta1, config.adam_beta2),
-            max_norm=config.max_gradient_norm,
-            fused=compute.fused_optimizer,
-            factory=optimizer,
-        )
+        self._step = compute.gradient_step(network, config, optimizer, betas=(config.adam_beta1, config.adam_beta2))
 
     def update(self, batches: Batch) -> Update:
         config, network, batch = self._config, self._network, recurrent.without_idle_rows(batches)

@@ -16,7 +16,7 @@ from greenroom.core.rows import Batch
 from greenroom.losses.returns import unsquash
 from greenroom.losses.value import greedy, sequence_priority
 from greenroom.networks.custom import load_weights, training_mode
-from greenroom.networks.optimizers import GradientStep, OptimizerFactory
+from greenroom.networks.optimizers import OptimizerFactory
 from greenroom.networks.sequence import SequenceNetwork
 
 
@@ -37,14 +37,7 @@ class R2D2Learner:
         self._config, self._loss = config, loss
         self._online = network
         self._target = compute.frozen_copy(network)
-        self._step = GradientStep(
-            network.parameters(),
-            learning_rate=config.learning_rate,
-            adam_epsilon=config.adam_epsilon,
-            max_norm=config.max_gradient_norm,
-            fused=compute.fused_optimizer,
-            factory=optimizer,
-        )
+        self._step = compute.gradient_step(network, config, optimizer)
 
     def update(self, batches: Batch) -> Update:
         config, batch = self._config, recurrent.without_idle_rows(batches)
