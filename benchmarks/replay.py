@@ -39,7 +39,9 @@ def main():
 
     def make(size, prioritized):
         config = gr.DQNConfig(max_replay_size=size, min_replay_size=1, n_step=1, prioritized=prioritized)
-        return DQNAgent(env.spec, config, Budget(steps=None, num_envs=env.num_streams), {}).make_replay(seed=0)
+        return (
+            DQNAgent(env.spec, config, Budget(steps=None, num_envs=env.num_streams), {}).replay_design().build(seed=0)
+        )
 
     def collect(replays, until_steps):
         nonlocal rows

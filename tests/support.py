@@ -10,6 +10,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 import torch
 
 import greenroom as gr
@@ -154,3 +155,35 @@ def one_row(observation, *, stream=0, reward=0.0, discount=1.0, first=False, las
         last=np.array([last]),
         legal=None if legal is None else np.array([legal], bool),
     )
+
+
+def program(env="greenroom/Catch-v0", dir="run", steps=None, agent="dqn", actors=2, **settings):
+    return gr.DistributedProgram(agent, env, dir=dir, steps=steps, actors=actors, **_tiny(agent, env, settings))
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def saved_replay(dir, name="main"):
+    """The last checkpoint's, rebuilt."""
+    lineup = rebuild(snapshots.read(snapshots.find(Path(dir), "latest")), None, None)
+    replay = lineup.replay_designs()[name].build(0)
+    replay.load_state_dict(last_checkpoint(dir)["replay"]["replays"][name])
+    return replay
+
+
+def assert_counters_add_up(dir, batch_size):
+    """Between the summary, the last checkpoint and the logs."""
+    told, parts = summary(dir), last_checkpoint(dir)
+    limiters = [replay["limiter"] for replay in parts["replay"]["replays"].values()]
+    assert told["env_steps"] == parts["collector"]["env_steps"] == sum(each["steps"] for each in limiters)
+    assert told["updates"] == sum(each["updates"] for each in parts["learners"].values())
+    assert told["updates"] * batch_size == sum(each["samples"] for each in limiters)
+    assert column(dir, "actor", "episodes") == list(range(1, told["episodes"] + 1))
+    for role in ("actor", "learner", "evaluator")[: 2 + bool(told["best"])]:
+        steps = column(dir, role, "env_steps")
+        assert steps == sorted(steps)

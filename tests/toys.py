@@ -1,10 +1,12 @@
 """Environments, networks and observers of the kind that users write."""
 
+import contextlib
 import os
 import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from gymnasium import spaces
 from torch import nn
 
 from greenroom.envs.diagnostics import Catch
+
+RELEASE = threading.Event()  # for code that a test holds up
 
 
 class Counting(gym.Env):
@@ -63,6 +67,39 @@ class Faulty(Counting):
             bad = {"inf observation": [np.inf], "shape": [1.0, 2.0], "none": None, "text": ["a"]}
             observation = bad.get(self.fault, observation)
         return observation, reward, *rest
+
+
+class Signed(Counting):
+    """Observes its own seed beside its count, so that rows of different environments cannot pass for each other."""
+
+    observation_space = spaces.Box(0, np.inf, (2,))
+
+    def __init__(self, seed, length=7):
+        super().__init__(length)
+        self.mark = seed % 100_000
+
+    def observe(self):
+        return np.array([*super().observe(), self.mark], np.float32)
+
+
+class Obedient(Signed):
+    """In training, exactly one copy does as each file named order-* in `folder` says."""
+
+    def __init__(self, seed, role, folder):
+        super().__init__(seed)
+        self.folder = Path(folder) if role == "actor" else None
+
+    def step(self, action):
+        for order in self.folder.glob("order-*") if self.folder and self.t == 3 else ():
+            with contextlib.suppress(FileNotFoundError):
+                order.rename(taken := order.with_name(f"taken-{order.name}"))
+                if order.name == "order-exit":
+                    os._exit(7)
+                if order.name == "order-raise":
+                    raise ZeroDivisionError("the simulator broke")
+                while taken.exists():
+                    time.sleep(0.05)
+        return super().step(action)
 
 
 class Spaced(gym.Env):

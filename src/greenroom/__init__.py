@@ -14,14 +14,17 @@ if TYPE_CHECKING:
     from greenroom.agents.r2d2.config import R2D2Config
     from greenroom.agents.r2d2.loss import Sequences
     from greenroom.api.actors import DQN, IMPALA, R2D2
+    from greenroom.api.attaching import AttachedActor, attach
     from greenroom.api.counter import Counter
+    from greenroom.api.distributed import DistributedProgram
     from greenroom.api.environments import make_env, make_environment_spec
     from greenroom.api.evaluation import EvalResult, evaluate
     from greenroom.api.loop import EnvironmentLoop
     from greenroom.api.policy import TrainedPolicy, load_policy
     from greenroom.api.recording import record, record_episodes
+    from greenroom.api.run import TrainResult
     from greenroom.api.savers import Checkpointer, Snapshotter
-    from greenroom.api.training import TrainResult, resume, train
+    from greenroom.api.training import resume, train
     from greenroom.core.errors import InputError, RunError
     from greenroom.core.protocols import Actor, Logger, Observer
     from greenroom.core.specs import EnvironmentSpec
@@ -36,14 +39,17 @@ _MODULES = {
     "agents.r2d2.config": ("R2D2Config",),
     "agents.r2d2.loss": ("Sequences",),
     "api.actors": ("DQN", "IMPALA", "R2D2"),
+    "api.attaching": ("AttachedActor", "attach"),
     "api.counter": ("Counter",),
+    "api.distributed": ("DistributedProgram",),
     "api.environments": ("make_env", "make_environment_spec"),
     "api.evaluation": ("EvalResult", "evaluate"),
     "api.loop": ("EnvironmentLoop",),
     "api.policy": ("TrainedPolicy", "load_policy"),
     "api.recording": ("record", "record_episodes"),
+    "api.run": ("TrainResult",),
     "api.savers": ("Checkpointer", "Snapshotter"),
-    "api.training": ("TrainResult", "resume", "train"),
+    "api.training": ("resume", "train"),
     "core.errors": ("InputError", "RunError"),
     "core.protocols": ("Actor", "Logger", "Observer"),
     "core.specs": ("EnvironmentSpec",),
@@ -56,10 +62,12 @@ __all__ = [
     "IMPALA",
     "R2D2",
     "Actor",
+    "AttachedActor",
     "CSVLogger",
     "Checkpointer",
     "Counter",
     "DQNConfig",
+    "DistributedProgram",
     "EnvironmentLoop",
     "EnvironmentSpec",
     "Episode",
@@ -79,6 +87,7 @@ __all__ = [
     "TrainedPolicy",
     "Transitions",
     "Unrolls",
+    "attach",
     "evaluate",
     "load_episodes",
     "load_policy",

@@ -37,7 +37,7 @@ def play(name, space=SPACE, parts=None, compute=CPU, **settings):
     """Three environments that reset at steps 3, 7 and 11. The actor's outputs are stored with its rows."""
     envs = SerialEnvironments([gr.make_env(toys.Spaced(space, length=length)) for length in (3, 7, 11)])
     agent, network, learner = build(name, envs.spec, parts, compute, **SHAPES[name] | settings)
-    policy, replay = agent.make_policy(network, "train"), agent.make_replay(0)
+    policy, replay = agent.make_policy(network, "train"), agent.replay_design().build(0)
     choose = policy._choose
 
     def recording(state, rows, output):

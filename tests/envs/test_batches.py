@@ -8,15 +8,15 @@ from toys import Counting
 
 import greenroom as gr
 from greenroom import testing
-from greenroom.api.assembly import Assembly
+from greenroom.api.local_assembly import LocalAssembly
 
 
 @pytest.fixture
 def replays(monkeypatch):
     """The replay of each run that starts."""
-    found, start = [], Assembly.start_afresh
+    found, start = [], LocalAssembly.start_afresh
     monkeypatch.setattr(
-        Assembly, "start_afresh", lambda self: (found.extend(self.program.replays.values()), start(self))
+        LocalAssembly, "start_afresh", lambda self: (found.extend(self.program.replays.values()), start(self))
     )
     return found
 

@@ -127,7 +127,7 @@ def test_a_module_in_the_working_directory_can_register_an_id():
         ([*CATCH, "--conv-filters", "4", "4"], "one value per layer"),
         ([*CATCH, "--device", "tpu"], "Unknown device"),
         ([*CATCH, "--device", f"cuda:{torch.cuda.device_count()}"], "CUDA GPUs"),
-        ([*CATCH, "--actors", "2"], "one process"),
+        ([*CATCH, "--samples-per-insert", "none"], "needs actors"),
         ([*CATCH, "--config", "absent.toml"], "Cannot read absent.toml"),
         ([*CATCH, "--init-from", "absent"], "does not exist"),
         ([*CATCH, "--observer", "toys:Catch"], "lacks observe_first"),

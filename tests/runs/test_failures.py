@@ -7,11 +7,11 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 import toys
 from support import (
+    alive,
     assert_same_training,
     checkpoints,
     column,
@@ -214,13 +214,6 @@ def test_a_mask_of_minus_infinity_is_not_divergence():
     network = toys.dropout_network(gr.make_env("greenroom/Catch-v0").spec)
     network.register_buffer("mask", torch.tensor([0, -torch.inf]))
     assert train(network=network).updates > 0
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])

@@ -15,7 +15,7 @@ from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, has_large_images
 from greenroom.networks.inputs import Inputs
 from greenroom.networks.optimizers import GradientStep, OptimizerFactory
-from greenroom.replay import Replay
+from greenroom.replay import ReplayDesign
 
 Network = TypeVar("Network", bound=nn.Module)
 Mode = Literal["train", "evaluate", "deploy"]
@@ -86,10 +86,11 @@ class Agent(Protocol):
     def __init__(self, spec: EnvironmentSpec, config: Any, budget: Budget, parts: Mapping[str, Any]) -> None:
         """Fills in the defaults, and refuses what cannot work. `parts` holds the user's replacements."""
 
-    def make_network(self, compute: Compute) -> nn.Module: ...
+    def make_network(self, compute: Compute) -> nn.Module:
+        """A copy that follows a learner in another process has its `version` set to that learner's updates."""
 
     def make_policy(self, network: Any, mode: Mode) -> Policy: ...
 
-    def make_replay(self, seed: int) -> Replay: ...
+    def replay_design(self) -> ReplayDesign: ...
 
     def make_learner(self, network: Any, compute: Compute, seed: int) -> Learner: ...

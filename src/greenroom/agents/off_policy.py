@@ -9,26 +9,25 @@ from greenroom.agents.settings import ReplaySettings
 from greenroom.core.errors import InputError
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.losses.value import importance_weights
-from greenroom.replay import MixedReplay, Prioritized, RateLimiter, Replay, Uniform, Windows
+from greenroom.replay import Prioritized, RateLimiter, ReplayDesign, Uniform, Windows
 
 
-def make_replay(
-    spec: EnvironmentSpec, config: ReplaySettings, windows: Windows, *, demonstrations: bool, seed: int
-) -> Replay:
-    options: dict[str, Any] = {
-        "capacity": config.max_replay_size,
-        "windows": windows,
-        "selector": Prioritized(config.priority_exponent) if config.prioritized else Uniform(),
-        "limiter": RateLimiter(
+def replay_design(
+    spec: EnvironmentSpec, config: ReplaySettings, windows: Windows, *, demonstrations: bool
+) -> ReplayDesign:
+    if config.demonstration_ratio and not demonstrations:
+        raise InputError("demonstration_ratio is set, but there are no demonstrations. Give --demonstrations PATH.")
+    return ReplayDesign(
+        spec=spec,
+        capacity=config.max_replay_size,
+        windows=windows,
+        selector=Prioritized(config.priority_exponent) if config.prioritized else Uniform(),
+        limiter=RateLimiter(
             min_size=config.min_replay_size, samples_per_insert=config.samples_per_insert, batch_size=config.batch_size
         ),
-        "seed": seed,
-    }
-    if demonstrations:
-        return MixedReplay(spec, ratio=config.demonstration_ratio, **options)
-    if config.demonstration_ratio:
-        raise InputError("demonstration_ratio is set, but there are no demonstrations. Give --demonstrations PATH.")
-    return Replay(spec, **options)
+        demonstrations=demonstrations,
+        demonstration_ratio=config.demonstration_ratio,
+    )
 
 
 def sample_weights(config: ReplaySettings, probability: Tensor | None, updates: int) -> Tensor | None:

@@ -18,7 +18,7 @@ class LearnerSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings(LearnerSettings):
-    samples_per_insert: Positive = setting("times that each item is learned from, on average")
+    samples_per_insert: Positive | None = setting("times that each item is learned from; with actors, none is no limit")
     min_replay_size: Count = setting("steps collected before learning starts")
     max_replay_size: Count = setting("steps that replay holds")
     prioritized: bool = setting("sample in proportion to each item's error", fixed=True)

@@ -12,7 +12,6 @@ from greenroom.agents.dqn.agent import DQNAgent
 from greenroom.agents.impala.agent import IMPALAAgent
 from greenroom.agents.r2d2.agent import R2D2Agent
 from greenroom.api.counter import Counter
-from greenroom.api.lineup import Lineup
 from greenroom.api.plan import with_preset
 from greenroom.api.policy import describe_policy
 from greenroom.api.policy_actor import PolicyActor
@@ -28,6 +27,7 @@ from greenroom.runtime import device
 from greenroom.runtime.config import DeviceConfig, RunConfig
 from greenroom.runtime.demonstrations import load_demonstrations, require_support
 from greenroom.runtime.learn import Learning
+from greenroom.runtime.lineup import Lineup
 
 
 class LearningActor(PolicyActor):
@@ -70,10 +70,14 @@ class LearningActor(PolicyActor):
         compute, self._seed = device.compute_for(tuning), partial(seeding.derive, run.seed)
         with seeding.isolated(self._seed("globals")):
             lineup.make_networks(compute)
-        self._replay = lineup.agents[0].make_replay(self._seed("replay"))
-        self._replay.require_streams(spec.players)
+        design = lineup.agents[0].replay_design()
+        design.require_limiter()
+        design.require_streams(spec.players)
         if demonstrations is not None:
-            load_demonstrations(require_support(self._replay, spec, agent_type.name), demonstrations, spec)
+            require_support(design, agent_type.name)
+        self._replay = design.build(self._seed("replay"))
+        if isinstance(self._replay, MixedReplay):
+            load_demonstrations(self._replay, demonstrations, spec)
         learner = lineup.agents[0].make_learner(lineup.network, compute, self._seed("learner"))
         self._learning = Learning("main", learner, self._replay, compute.device, tuning.prefetch)
         self._logger, self._counter = logger, counter

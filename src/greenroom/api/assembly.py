@@ -1,172 +1,145 @@
-"""Builds the parts of a run from its plan. Bad input shows here, before anything is written."""
+"""What every run builds from its plan, wherever its parts will live. Bad input shows before anything is written."""
 
 import contextlib
 import dataclasses
 import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from greenroom.agents.definition import Budget
-from greenroom.api.lineup import Lineup, Seating
 from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
-from greenroom.core import code, machine, seeding
+from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
-from greenroom.core.protocols import Logger, require_methods
+from greenroom.core.protocols import Learner, Logger, require_methods
+from greenroom.core.settings import Settings
 from greenroom.core.spec_json import spec_from_json
-from greenroom.core.specs import require_compatible
+from greenroom.core.specs import EnvironmentSpec, require_compatible
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
-from greenroom.runs import snapshots, trees
-from greenroom.runs.snapshots import Snapshot, SnapshotKeeper
-from greenroom.runtime import device, evaluate
-from greenroom.runtime.collect import Collector
+from greenroom.replay import MixedReplay
+from greenroom.runs import snapshots
+from greenroom.runtime import evaluate
+from greenroom.runtime.blueprint import Blueprint
+from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.config import DeviceConfig, RunConfig
 from greenroom.runtime.demonstrations import load_demonstrations, require_support
-from greenroom.runtime.evaluator import Evaluator
-from greenroom.runtime.learn import Learning
-from greenroom.runtime.program import Program
+from greenroom.runtime.interrupts import StopRequest
+from greenroom.runtime.ledger import Ledger
+from greenroom.runtime.lineup import Lineup
+from greenroom.runtime.reporter import Progress
 
 log = logging.getLogger("greenroom")
 
 
-class Assembly:
-    """`stack` closes the environments and threads, and gives the process its global state back."""
+class Assembly(ABC):
+    """`stack` closes the environments, threads and processes, and gives this process its global state back."""
+
+    progress: Progress
+    tuning: Settings  # the learner's, once it has started
 
     def __init__(self, plan: Plan, stack: contextlib.ExitStack) -> None:
         self.plan, self._stack = plan, stack
-        values, parts = plan.values, plan.parts()
-        config = RunConfig.pick(values)
-        if config.actors:
-            raise InputError("This version trains in one process: use actors=0, with num_envs and env_workers.")
-        seed = partial(seeding.derive, config.seed)
-        stack.enter_context(seeding.isolated(seed("globals")))
+        self.config, self.cluster = RunConfig.pick(plan.values), ClusterConfig.pick(plan.values)
         self.source = EnvSource.create(
-            plan.code["env"], EnvConfig.pick(values), AtariConfig.pick(values), plan.agent.default_num_envs
+            plan.code["env"], EnvConfig.pick(plan.values), AtariConfig.pick(plan.values), plan.agent.default_num_envs
         )
-        env = stack.enter_context(contextlib.closing(self.source.batched(seed=seed("env"), role="actor")))
-        self.eval_source = self.source.for_evaluation(plan.code.get("eval_env"))
-        spec, self._num_envs = env.spec, env.num_streams // env.spec.players
 
-        budget = Budget(steps=config.steps, num_envs=self._num_envs, demonstrations=DEMONSTRATIONS in plan.code)
+    def _lay_out(self, spec: EnvironmentSpec, num_envs: int) -> None:
+        """Settles all that follows from the environment, of which each actor steps `num_envs`."""
+        plan, config, total = self.plan, self.config, num_envs * max(1, self.config.actors)
         if config.self_play and spec.players == 1:
             raise InputError(f"self_play is for games of several players, and {self.source.name} has one.")
-        seating: Seating = "single" if spec.players == 1 else "shared" if config.self_play else "per seat"
-        self.lineup = lineup = Lineup(plan.agent, spec, plan.agent.config_type.pick(values), budget, parts, seating)
-        self.config = config.for_budget(budget.horizon(spec), spec, episode_limit=self.eval_source.episode_limit)
+        budget = Budget(steps=config.steps, num_envs=total, demonstrations=DEMONSTRATIONS in plan.code)
+        eval_source, seed = self.source.for_evaluation(plan.code.get("eval_env")), config.seed
+        self.config = config.for_budget(budget.horizon(spec), spec, episode_limit=eval_source.episode_limit)
+        judge = partial(_run_evaluator, eval_source, seeding.derive(seed, "evaluation env"))
+        self.blueprint = Blueprint(
+            agent=plan.agent,
+            agent_config=plan.agent.config_type.pick(plan.values),
+            parts=plan.parts(),
+            budget=budget,
+            seating="single" if spec.players == 1 else "shared" if config.self_play else "per seat",
+            spec=spec,
+            config=self.config,
+            device=DeviceConfig.pick(plan.values),
+            source=self.source,
+            eval_source=eval_source,
+            observers=plan.code.get("observers", ()),
+            evaluators=[partial(judge, code.resolve(each)) for each in plan.code.get("evaluators", ())],
+        )
+        self.lineup = lineup = self.blueprint.lineup()
         self._check_evaluation()
-        self.tuning = device.tune(DeviceConfig.pick(values), spec, custom_network=bool(lineup.custom))
-        stack.enter_context(device.threads(self.tuning.threads))
-        machine.keep_freed_memory()
-        compute = device.compute_for(self.tuning)
-
-        replays = {name: lineup.agents[i].make_replay(seed("replay") + i) for i, name in enumerate(lineup.names)}
-        self._streams_per_replay = env.num_streams // len(replays)
-        for replay in replays.values():
-            replay.require_streams(self._streams_per_replay)
-        self._mixed = require_support(replay, spec, plan.agent.name) if budget.demonstrations else None
-        lineup.make_networks(compute)
-        learnings = {}
-        for i, name in enumerate(lineup.names):
-            learner = lineup.agents[i].make_learner(lineup.networks[i], compute, seed("learner") + i)
-            learnings[name] = Learning(name, learner, replays[name], compute.device, self.tuning.prefetch)
-            stack.callback(learnings[name].feed.close)
-        sink, observers = lineup.sink([replay.add for replay in replays.values()]), plan.code.get("observers", ())
-        collector = Collector(env, lineup.policy("train"), sink, seed=seed("collector"), observers=observers)
-        self.program = Program(collector, replays, learnings)
+        self.designs = lineup.replay_designs()
+        self._num_envs, self._streams_per_replay = num_envs, total * spec.players // len(self.designs)
+        for design in self.designs.values():
+            design.require_streams(self._streams_per_replay)
+            if budget.demonstrations:
+                require_support(design, plan.agent.name)
 
     def _check_evaluation(self) -> None:
         config, columns = self.config, evaluate.built_in_columns(self.lineup.spec.players)
         if config.stop_at is not None and not config.eval_episodes:
             raise InputError("stop_at needs evaluations, but eval_episodes is 0.")
-        if config.best_metric not in columns and not (
-            self.plan.code.get("observers") or self.plan.code.get("evaluators")
-        ):
+        if config.best_metric not in columns and not (self.blueprint.observers or self.blueprint.evaluators):
             raise unknown("best_metric", config.best_metric, columns, "logs/evaluator.csv")
 
-    def settings(self) -> dict[str, Any]:
-        """Every value in force."""
-        env_config = self.source.config.fill(num_envs=self._num_envs)
-        configs = (self.config, env_config, self.source.atari, self.lineup.agents[0].config, self.tuning)
-        values = {name: value for config in configs for name, value in config.given().items()}
-        return {"agent": self.plan.agent_name} | self.plan.code_names() | values
-
-    def _check_budget(self) -> None:
-        learning, *others = self.program.learnings.values()
-        bounds = learning.steps_before_first_update(self._streams_per_replay)
+    def _check_budget(self, learner: Learner) -> None:
+        design, *others = self.designs.values()
+        round_size = learner.batch_size * learner.updates_per_round
+        bounds = design.steps_before_first_update(round_size, self._streams_per_replay)
         steps, (least, most) = self.config.steps, (bound * (1 + len(others)) for bound in bounds)
-        if steps is None or steps >= most or learning.pretraining:
+        if steps is None or steps >= most or learner.pretrain_updates:
             return
-        warm_up = learning.replay.limiter.min_size
+        warm_up = design.limiter.min_size
         cause = f"min_replay_size={warm_up:,}, and then enough for a round of batches" if warm_up else "a whole batch"
         reason = (
             f"steps={steps:,}, but the first update may need {most:,} ({cause}). Raise steps, or lower "
             f"{'min_replay_size, ' * bool(warm_up)}batch_size or num_envs."
         )
-        if steps < least or learning.replay.windows.period is None:  # only sequences gain much from short episodes
+        if steps < least or design.windows.period is None:  # only sequences gain much from short episodes
             raise InputError(f"Learning would never start: {reason}")
         log.warning("Learning will start only if episodes are short: %s", reason)
 
-    def start_afresh(self) -> None:
-        spec, collector = self.lineup.spec, self.program.collector
-        self._check_budget()
+    def _load_initial_weights(self) -> None:
         if self.config.init_from is not None:
             snapshot = snapshots.read(snapshots.find(Path(self.config.init_from), "best"))
-            require_compatible(spec, spec_from_json(snapshot.description["spec"]), self.source.name)
+            require_compatible(self.lineup.spec, spec_from_json(snapshot.description["spec"]), self.source.name)
             if (seating := snapshot.description["seating"]) != self.lineup.seating:
                 flag = "with" if seating == "shared" else "without"
                 raise InputError(f"The weights in {self.config.init_from} are for a run {flag} self_play.")
             load_weights(self.lineup.network, snapshot.weights)
-        collector.start()
-        # An environment's state may hold something that cannot be saved: better to learn that now.
-        trees.split(collector.state_dict(), lambda _: "")
-        if self._mixed is not None:
-            source = require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS])
-            load_demonstrations(self._mixed, source, spec, use_legal=collector.restricts_moves)
-            self._mixed.require_legal_moves(collector.restricts_moves)
 
-    def snapshot(self) -> Snapshot:
-        collector = self.program.collector
-        description = describe_policy(
+    def _load_demonstrations(self, replay: MixedReplay) -> None:
+        source = require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS])
+        load_demonstrations(replay, source, self.lineup.spec, use_legal=self.restricts_moves)
+        replay.require_legal_moves(self.restricts_moves)
+
+    def _settle_video(self, obstacle: str | None) -> None:
+        if obstacle is not None:
+            log.warning("There will be no video. %s", obstacle)
+            self.config = dataclasses.replace(self.config, video=False, video_every=None)
+
+    def settings(self) -> dict[str, Any]:
+        """Every value in force."""
+        env_config, agent_config = self.source.config.fill(num_envs=self._num_envs), self.lineup.agents[0].config
+        configs = (self.config, env_config, self.source.atari, agent_config, self.tuning, self.cluster)
+        values = {name: value for config in configs for name, value in config.given().items()}
+        return {"agent": self.plan.agent_name} | self.plan.code_names() | values
+
+    def describe(self, env_steps: int) -> dict[str, Any]:
+        return describe_policy(
             self.lineup,
             agent_name=self.plan.agent_name,
-            source=self.eval_source,
-            needs_legal=collector.restricts_moves,
-            env_steps=collector.env_steps,
-        )
-        return Snapshot(self.lineup.network.state_dict(), description)
-
-    def make_evaluator(self, snapshots_directory: Path) -> Evaluator:
-        config, source, env = self.config, self.eval_source, None
-        seed = seeding.derive(config.seed, "evaluation env")
-        with seeding.isolated(seed):
-            if config.eval_episodes:
-                env = source.batched(seed=seed, role=evaluate.ROLE, limit=config.eval_episodes)
-                self._stack.callback(env.close)
-                require_compatible(env.spec, self.lineup.spec, source.name)
-            if config.video or config.video_every:
-                try:
-                    evaluate.open_for_rendering(source, seed).close()
-                except InputError as error:
-                    log.warning("There will be no video. %s", error)
-                    self.config = config = dataclasses.replace(config, video=False, video_every=None)
-
-        def run_custom(function: Any) -> Any:
-            seats, description = range(self.lineup.spec.players), self.snapshot().description
-            policies = [TrainedPolicy(self.lineup, description, seed, seat, source) for seat in seats]
-            return function(policies if len(policies) > 1 else policies[0])
-
-        return Evaluator(
-            config=config,
-            source=source,
-            env=env,
-            policy=self.lineup.policy("evaluate"),
-            observers=self.plan.code.get("observers", ()),
-            custom=[partial(run_custom, code.resolve(each)) for each in self.plan.code.get("evaluators", ())],
-            snapshot=self.snapshot,
-            keeper=SnapshotKeeper(snapshots_directory, config.best_metric, config.best_mode),
+            source=self.blueprint.eval_source,
+            needs_legal=self.restricts_moves,
+            env_steps=env_steps,
         )
 
     def make_loggers(self, directory: Path) -> list[Logger]:
@@ -178,3 +151,26 @@ class Assembly:
                 loggers.append(code.call(given, {"dir": directory}) if is_factory else given)
             require_methods(loggers[-1], Logger)
         return loggers
+
+    @property
+    @abstractmethod
+    def restricts_moves(self) -> bool: ...
+
+    @abstractmethod
+    def start_afresh(self) -> None: ...
+
+    @abstractmethod
+    def start_from(self, load: Callable[..., dict[str, Any]]) -> None:
+        """`load` reads a checkpoint's parts, with the options of `CheckpointStore.load`."""
+
+    @abstractmethod
+    def run(self, ledger: Ledger, stop: StopRequest) -> dict[str, Any]:
+        """Returns the summary. The lineup's network holds the final weights then."""
+
+    @abstractmethod
+    def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None: ...
+
+
+def _run_evaluator(source: EnvSource, seed: int, function: Any, lineup: Lineup, description: dict[str, Any]) -> Any:
+    policies = [TrainedPolicy(lineup, description, seed, seat, source) for seat in range(lineup.spec.players)]
+    return function(policies if len(policies) > 1 else policies[0])

@@ -1,5 +1,6 @@
 """Gathers a run's settings from preset, file and arguments, or from the run that is resumed."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from greenroom.core.errors import InputError, unknown
 from greenroom.core.settings import AUTO, Settings
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.runs import config_file, episode_files, snapshots
+from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.config import DeviceConfig, RunConfig
 
 log = logging.getLogger("greenroom")
@@ -24,7 +26,7 @@ DEMONSTRATIONS = "demonstrations"
 
 
 def setting_classes(agent: type[Agent]) -> list[type[Settings]]:
-    return [RunConfig, EnvConfig, AtariConfig, DeviceConfig, agent.config_type]
+    return [RunConfig, EnvConfig, AtariConfig, DeviceConfig, ClusterConfig, agent.config_type]
 
 
 def is_auto(value: Any) -> bool:
@@ -96,14 +98,17 @@ class Plan:
         return cls(agent_type, name, values, _without_unnamed(user_code))
 
     @classmethod
-    def for_resume(cls, saved: Mapping[str, Any], changes: Mapping[str, Any], retune: list[str]) -> "Plan":
-        """The saved values stay, except those in `changes` and those that are to be tuned again."""
-        given = {name: value for name, value in saved.items() if name not in retune}
-        given |= {name: value for name, value in changes.items() if not is_auto(value) and name != "agent"}
+    def for_resume(cls, saved: Mapping[str, Any], changes: Mapping[str, Any]) -> "Plan":
+        """The saved values stay, except those in `changes`."""
+        given = dict(saved) | {name: value for name, value in changes.items() if not is_auto(value) and name != "agent"}
         agent = changes.get("agent", saved.get("agent"))
         if agent in (None, code.UNNAMED):
             raise InputError("This run's config.toml names no agent that can be imported. Pass agent= again.")
         return cls.create(agent, given, afresh=False)
+
+    def without(self, names: list[str]) -> "Plan":
+        """Leaves these values to be chosen again."""
+        return dataclasses.replace(self, values={k: v for k, v in self.values.items() if k not in names})
 
     def code_names(self) -> dict[str, Any]:
         return {
@@ -112,8 +117,8 @@ class Plan:
         }
 
     def parts(self) -> dict[str, Any]:
-        """The user's replacements for parts of the agent, imported."""
-        return {key: code.resolve(self.code[key]) for key in self.agent.code_settings if key in self.code}
+        """The user's replacements for parts of the agent."""
+        return {key: self.code[key] for key in self.agent.code_settings if key in self.code}
 
     def require_resumable(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         """Refuses a change that would make the saved networks or replay mean something else."""

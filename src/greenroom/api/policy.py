@@ -10,7 +10,6 @@ import torch
 
 from greenroom.agents.definition import Budget, Compute
 from greenroom.api.acting import Stream
-from greenroom.api.lineup import Lineup
 from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.core import code, literals, seeding
 from greenroom.core.errors import InputError
@@ -24,6 +23,7 @@ from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
 from greenroom.runs import snapshots
 from greenroom.runs.snapshots import Snapshot
+from greenroom.runtime.lineup import Lineup
 
 _PREPROCESSING = ("env_kwargs", "max_episode_steps", "action_mask")
 

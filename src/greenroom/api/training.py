@@ -5,28 +5,25 @@ import logging
 import os
 import re
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from greenroom.api.assembly import Assembly
+from greenroom.api.local_assembly import LocalAssembly
 from greenroom.api.plan import Plan, layered
-from greenroom.core.errors import InputError, RunError
+from greenroom.api.run import Run, TrainResult
+from greenroom.core.errors import InputError, import_extra
 from greenroom.core.settings import AUTO, Natural, Settings, check
-from greenroom.core.spec_json import spec_from_json, spec_to_json
+from greenroom.core.spec_json import spec_from_json
 from greenroom.core.specs import require_compatible
-from greenroom.networks.custom import load_weights
-from greenroom.runs import config_file, files, snapshots
-from greenroom.runs.curves import draw_curves
+from greenroom.runs import config_file, files
 from greenroom.runs.folder import RunFolder
-from greenroom.runs.logs import RunLogs
-from greenroom.runs.progress import ProgressDisplay
+from greenroom.runs.snapshots import SnapshotKeeper
 from greenroom.runtime import device
 from greenroom.runtime.config import DeviceConfig
-from greenroom.runtime.evaluator import Evaluator
 from greenroom.runtime.interrupts import StopRequest
-from greenroom.runtime.local import LocalRunner
-from greenroom.runtime.reporter import Reporter
 
 log = logging.getLogger("greenroom")
 
@@ -44,18 +41,6 @@ _JUDGING = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainResult:
-    dir: Path
-    env_steps: int
-    episodes: int
-    updates: int
-    wall_seconds: float
-    best_score: float | None  # the best evaluation's `best_metric`
-    curves: Path | None
-    video: Path | None
-
-
 def train(
     agent: Any,
     env: Any = AUTO,
@@ -69,33 +54,10 @@ def train(
 
     `settings` are the command's flags with underscores, such as `steps`, `seed`, `preset` and `discount`. They
     win over `config`, which wins over the preset. `network`, `observers` and the like also take objects.
-    With `resume`, a run that `dir` already holds is continued. SIGINT and SIGTERM write a checkpoint, and then
-    raise KeyboardInterrupt and SystemExit.
+    With `resume`, a run that `dir` already holds is continued. With `actors` it runs on Ray: a private one, or the
+    cluster at `address`. SIGINT and SIGTERM write a checkpoint, and then raise KeyboardInterrupt and SystemExit.
     """
-    given = settings if env is AUTO else settings | {"env": env}
-    given = layered(config, layered(agent, given) if isinstance(agent, Settings) else given)
-    in_file = given.pop("dir", None)
-    dir = in_file if dir is None else dir
-    if resume and dir is None:
-        raise InputError("--resume needs the --dir of the run to continue.")
-    if resume and dir is not None and RunFolder(Path(dir)).holds_run():
-        return _resume(RunFolder(Path(dir)), None, given | {"agent": agent})
-    plan = Plan.create(agent, given)
-    folder = RunFolder(_default_dir(plan) if dir is None else Path(dir))
-    folder.require_vacant()
-    with contextlib.ExitStack() as stack:
-        assembly = Assembly(plan, stack)
-        assembly.start_afresh()
-        evaluator = assembly.make_evaluator(folder.snapshots)
-        stack.enter_context(folder.locked())
-        folder.require_vacant()  # another process may have been quicker
-        tuned = [name for name in DeviceConfig.names() if name not in plan.values]
-        try:
-            return _run(assembly, evaluator, folder, {"tuned": tuned, "changes": []}, None)
-        except Exception:
-            if assembly.program.collector.env_steps == assembly.program.updates == 0:
-                folder.discard()
-            raise
+    return _execute(open_run(agent, env, dir, config, resume, settings))
 
 
 def resume(dir: PathLike, *, checkpoint: int | None = None, **settings: Any) -> TrainResult:
@@ -105,7 +67,32 @@ def resume(dir: PathLike, *, checkpoint: int | None = None, **settings: Any) -> 
     imports the code that the run's config names. Objects that were passed from Python must be passed again.
     """
     checkpoint = check("checkpoint", checkpoint, Natural | None)
-    return _resume(RunFolder(Path(dir)), checkpoint, layered(settings.pop("config", None), settings))
+    return _execute(_reopen(RunFolder(Path(dir)), checkpoint, layered(settings.pop("config", None), settings)))
+
+
+def _execute(opening: contextlib.AbstractContextManager[Run]) -> TrainResult:
+    stop = StopRequest()
+    with opening as run:
+        result = run.execute(stop)
+    if stop.signal is not None:
+        stop.pass_on()
+    return result
+
+
+def open_run(
+    agent: Any, env: Any, dir: PathLike | None, config: Any, resume: bool, settings: dict[str, Any]
+) -> contextlib.AbstractContextManager[Run]:
+    """Takes the arguments of `train`."""
+    given = settings if env is AUTO else settings | {"env": env}
+    given = layered(config, layered(agent, given) if isinstance(agent, Settings) else given)
+    in_file = given.pop("dir", None)
+    dir = in_file if dir is None else dir
+    if resume and dir is None:
+        raise InputError("--resume needs the --dir of the run to continue.")
+    if resume and dir is not None and RunFolder(Path(dir)).holds_run():
+        return _reopen(RunFolder(Path(dir)), None, given | {"agent": agent})
+    address, plan = given.pop("address", None), Plan.create(agent, given)
+    return _open_new(RunFolder(_default_dir(plan) if dir is None else Path(dir)), plan, address)
 
 
 def _default_dir(plan: Plan) -> Path:
@@ -115,60 +102,102 @@ def _default_dir(plan: Plan) -> Path:
     return next(path for n in range(1000) if not (path := Path(f"{stem}-{n}" if n else stem)).exists())
 
 
-def _resume(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> TrainResult:
+def _assemble(plan: Plan, stack: contextlib.ExitStack, address: str | None) -> Assembly:
+    if not plan.values["actors"]:
+        if address is not None:
+            raise InputError("address names a Ray cluster, but actors is 0, which is one process. Give --actors N.")
+        return LocalAssembly(plan, stack)
+    import_extra("ray", "ray", "Training with actors")
+    from greenroom.api.cluster_assembly import ClusterAssembly
+
+    return ClusterAssembly(plan, stack, check("address", address, str | None))
+
+
+def _keeper(folder: RunFolder, assembly: Assembly) -> SnapshotKeeper:
+    return SnapshotKeeper(folder.snapshots, assembly.config.best_metric, assembly.config.best_mode)
+
+
+@contextlib.contextmanager
+def _open_new(folder: RunFolder, plan: Plan, address: str | None) -> Iterator[Run]:
+    folder.require_vacant()
+    with contextlib.ExitStack() as stack:
+        assembly = _assemble(plan, stack, address)
+        assembly.start_afresh()
+        stack.enter_context(folder.locked())
+        folder.require_vacant()  # another process may have been quicker
+        tuned = [name for name in DeviceConfig.names() if name not in plan.values]
+        try:
+            yield Run(assembly, folder, _keeper(folder, assembly), {"tuned": tuned, "changes": []}, None)
+        except Exception:
+            if assembly.progress.env_steps == assembly.progress.updates == 0:
+                folder.discard()
+            raise
+
+
+@contextlib.contextmanager
+def _reopen(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> Iterator[Run]:
     folder.require_run()
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.locked())
-        record, saved = folder.read_record(), config_file.read(folder.config)
-        # A tuned value that the user now sets is theirs, and one machine's choice of device decides the rest.
-        record["tuned"] = [name for name in record["tuned"] if changes.get(name, "auto") in ("auto", AUTO)]
-        moved = record["machine"] != device.fingerprint()
-        other_device = changes.get("device", "auto") not in ("auto", AUTO, saved.get("device"))
-        plan = Plan.for_resume(saved, changes, record["tuned"] if moved or other_device else [])
-        parts = _load_checkpoint(folder, number, ("runner", "collector"))
-        state = parts["runner"] if parts else None
-        env_steps = parts["collector"]["env_steps"] if parts else 0
-        if state:
+        record, saved, address = folder.read_record(), config_file.read(folder.config), changes.pop("address", None)
+        plan = _plan_for_resume(saved, changes, record)
+        number, state, env_steps = _pick_checkpoint(folder, number), None, 0
+        if number is not None:
+            with _advising(folder, number):
+                parts = folder.checkpoints.load(number, ("runner", "collector"))
+            state, env_steps = parts["runner"], parts["collector"]["env_steps"]
             plan.require_resumable(state["settings"], plan.values | plan.code_names())
         steps = plan.values["steps"]
         if steps is not None and steps < env_steps and steps != saved.get("steps"):
             raise InputError(f"steps={steps:,} is the run's total, and it has taken {env_steps:,} already.")
 
-        assembly = Assembly(plan, stack)
-        evaluator = assembly.make_evaluator(folder.snapshots)
-        if state:
+        assembly = _assemble(plan, stack, address)
+        keeper = _keeper(folder, assembly)
+        if state and number is not None:
             require_compatible(assembly.lineup.spec, spec_from_json(state["spec"]), assembly.source.name)
-            assembly.program.load_parts(_load_checkpoint(folder, number))  # only now, when replay has judged its room
+            with _advising(folder, number):
+                assembly.start_from(partial(folder.checkpoints.load, number))
             changed = _differences(state["settings"], assembly.settings(), env_steps, record["changes"])
             record["changes"] += changed
             if any(each["setting"] in _JUDGING for each in changed):
                 state["score"] = None
-                evaluator.keeper.retire_best(f"best-until-{env_steps}")
+                keeper.retire_best(f"best-until-{env_steps}")
         else:
             assembly.start_afresh()
         if aside := folder.checkpoints.abandon_after(env_steps):
             log.warning("Moved the checkpoints after step %s to %s.", f"{env_steps:,}", aside)
         log.info("Resuming from step %s.", f"{env_steps:,}")
-        return _run(assembly, evaluator, folder, record, state)
+        yield Run(assembly, folder, keeper, record, state)
 
 
-def _load_checkpoint(folder: RunFolder, number: int | None, only: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Empty if the run was killed before its first."""
+def _plan_for_resume(saved: dict[str, Any], changes: dict[str, Any], record: dict[str, Any]) -> Plan:
+    """A tuned value that the user now sets is theirs. The others are chosen again if the learner may have moved."""
+    record["tuned"] = [name for name in record["tuned"] if changes.get(name, "auto") in ("auto", AUTO)]
+    plan = Plan.for_resume(saved, changes)
+    moved = record["machine"] != device.fingerprint() or saved.get("actors") or plan.values["actors"]
+    other_device = changes.get("device", "auto") not in ("auto", AUTO, saved.get("device"))
+    return plan.without(record["tuned"]) if moved or other_device else plan
+
+
+def _pick_checkpoint(folder: RunFolder, number: int | None) -> int | None:
+    """None if the run was killed before its first."""
     numbers = folder.checkpoints.numbers()
     if number is not None and number not in numbers:
         raise InputError(f"{folder.path} has no checkpoint at step {number}. It has: {numbers}.")
-    if not numbers:
-        if folder.had_checkpoint():
-            raise InputError(
-                f"The checkpoints of {folder.path} are gone, and starting again there would replace its logs. Put them "
-                "back, or start a new run with --init-from."
-            )
-        return {}
-    number = numbers[-1] if number is None else number
+    if not numbers and folder.had_checkpoint():
+        raise InputError(
+            f"The checkpoints of {folder.path} are gone, and starting again there would replace its logs. Put them "
+            "back, or start a new run with --init-from."
+        )
+    return max(numbers, default=None) if number is None else number
+
+
+@contextlib.contextmanager
+def _advising(folder: RunFolder, number: int) -> Iterator[None]:
     try:
-        return folder.checkpoints.load(number, only)
+        yield
     except files.DamagedFile as error:
-        earlier = [each for each in numbers if each < number]
+        earlier = [each for each in folder.checkpoints.numbers() if each < number]
         way_out = f" Try an earlier one: {folder.command('resume')} --checkpoint {earlier[-1]}" if earlier else ""
         raise InputError(f"{error} The checkpoint at step {number} cannot be used.{way_out}") from None
 
@@ -181,67 +210,3 @@ def _differences(
 
     changed = [entry(name) for name in before | after if before.get(name) != after.get(name)]
     return [each for each in changed if each not in known]
-
-
-def _run(
-    assembly: Assembly,
-    evaluator: Evaluator,
-    folder: RunFolder,
-    record: dict[str, Any],
-    state: dict[str, Any] | None,
-) -> TrainResult:
-    config, program, settings = assembly.config, assembly.program, assembly.settings()
-    try:
-        with StopRequest() as stop, contextlib.ExitStack() as stack:
-            loggers = assembly.make_loggers(folder.path)
-            folder.write_settings(settings, record | {"machine": device.fingerprint()})
-            logs = stack.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
-            log.info("Training %s on %s, in %s", assembly.plan.agent.name, assembly.source.name, folder.path)
-            display = ProgressDisplay(config.steps) if config.progress else None
-            if display:
-                stack.callback(display.close)
-            seconds = state["wall_seconds"] if state else 0.0
-            summary = LocalRunner(
-                program,
-                config,
-                folder=folder,
-                evaluator=evaluator,
-                reporter=Reporter(program, folder, logs, evaluator.keeper, display, seconds),
-                stop=stop,
-                identity={"settings": settings, "spec": spec_to_json(assembly.lineup.spec)},
-                state=state,
-            ).run()
-        if config.curves:
-            draw_curves(folder.logs, folder.curves, f"{assembly.plan.agent.name} on {assembly.source.name}")
-        if stop.signal is not None:
-            log.warning("Stopped with a checkpoint. To continue: %s", folder.command("resume"))
-            stop.pass_on()
-        video = _film_best(assembly, evaluator, folder) if config.video else None
-    except OSError as error:
-        if not files.is_disk_full(error):
-            raise
-        advice = f"Make room, then run: {folder.command('resume')}" if program.collector.env_steps else "Make room."
-        raise RunError(f"Cannot write to {folder.path}: {error.strerror}. {advice}") from error
-    if not program.updates:
-        log.warning("The run ended before its first update, so nothing was learned. Give it a larger budget.")
-    return TrainResult(
-        dir=folder.path,
-        **{name: summary[name] for name in ("env_steps", "episodes", "updates", "wall_seconds")},
-        best_score=summary["best"] and summary["best"]["value"],
-        curves=folder.curves if config.curves else None,
-        video=video,
-    )
-
-
-def _film_best(assembly: Assembly, evaluator: Evaluator, folder: RunFolder) -> Path | None:
-    """Borrows the live network, which may be the user's own module, and gives it its weights back."""
-    trained = {name: tensor.clone() for name, tensor in assembly.lineup.network.state_dict().items()}
-    load_weights(assembly.lineup.network, snapshots.read(snapshots.find(folder.path, "best")).weights)
-    try:
-        evaluator.film(path := folder.videos / "best.mp4", evaluator.policy)
-    except Exception as error:  # the user's renderer; the run itself is complete and saved
-        log.warning("There is no video: %s: %s", type(error).__name__, error)
-        return None
-    finally:
-        load_weights(assembly.lineup.network, trained)
-    return path

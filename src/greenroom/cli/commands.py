@@ -10,7 +10,7 @@ from typing import Any
 
 from greenroom.agents.definition import Agent
 from greenroom.api import evaluation, recording, training
-from greenroom.api.plan import setting_classes
+from greenroom.api.plan import layered, setting_classes, with_preset
 from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.cli.flags import Parser, add_settings, flag
 from greenroom.core import code
@@ -27,8 +27,9 @@ def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:
     parser.add_argument("--env", nargs="+", action="extend", help=_ENV)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one instead")
     parser.add_argument("--config", metavar="FILE.toml", help="settings; flags win over them")
+    parser.add_argument("--address", metavar="HOST:PORT", help="join this Ray cluster (default: RAY_ADDRESS, or none)")
     parser.add_argument("--demonstrations", metavar="PATH", help="episode files or a Minari data set (dqn, r2d2)")
-    titles = ("the run", "the environment", "Atari", "the machine (tuned if left out)", agent.name)
+    titles = ("the run", "the environment", "Atari", "the machine (tuned if left out)", "with --actors", agent.name)
     for title, settings in zip(titles, setting_classes(agent), strict=True):
         add_settings(parser, title, settings)
     group = parser.add_argument_group("your own code, as module:callable or file.py:callable")
@@ -43,8 +44,6 @@ def _read_run_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     values = parser.read(arguments)
     if len(values.get("env", ())) == 1:
         [values["env"]] = values["env"]
-    if "env_kwargs" in values:
-        values["env_kwargs"] = {key: value for pairs in values["env_kwargs"] for key, value in pairs.items()}
     return values
 
 
@@ -57,14 +56,31 @@ def _subject(arguments: list[str], kind: str, example: str) -> str | None:
     return None
 
 
-def train(arguments: list[str]) -> None:
+def _read_training(arguments: list[str]) -> dict[str, Any]:
     parser = Parser("greenroom train", "Train an agent. Settings left out follow from environment and budget.")
     parser.usage = "greenroom train AGENT --env ENV [settings]"
     parser.add_argument("agent", metavar="AGENT", help=f"{', '.join(BUILT_IN)}, or CODE for your own")
     parser.add_argument("--dir", help="the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --dir, if there is one")
     _add_run_flags(parser, find_agent(_subject(arguments, "agent", "greenroom train dqn --env CartPole-v1") or "dqn"))
-    _report(training.train(**_read_run_flags(parser, arguments)))
+    return _read_run_flags(parser, arguments)
+
+
+def train(arguments: list[str]) -> None:
+    _report(training.train(**_read_training(arguments)))
+
+
+def checked_training(arguments: list[str]) -> dict[str, Any]:
+    """The settings of `train`, checked as far as is possible away from the files and code that they name."""
+    values = _read_training(arguments)
+    values = layered(values.pop("config", None), values)
+    if "env" not in values and not values.get("resume"):
+        raise InputError("No environment was given. Name one, as in --env CartPole-v1.")
+    agent = find_agent(values["agent"])
+    for settings in setting_classes(agent):
+        values |= settings.pick(values).given()
+    with_preset(agent, values["preset"], {})
+    return values
 
 
 def resume(arguments: list[str]) -> None:

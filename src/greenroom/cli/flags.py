@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from greenroom.core import literals
 from greenroom.core.errors import InputError, unknown
-from greenroom.core.settings import AUTO, Counts, Keywords, Settings, setting_types
+from greenroom.core.settings import AUTO, Amounts, Counts, Keywords, Paths, Settings, Variables, setting_types
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,18 +51,27 @@ def add_settings(parser: Parser, title: str, settings: type[Settings]) -> None:
             group.add_argument(f"--no-{name[2:]}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
         elif kind == Counts:
             group.add_argument(name, nargs="*", metavar="N", help=text)
-        elif kind == Keywords:
-            group.add_argument(name, nargs="+", action="extend", type=_pairs, metavar="KEY=VALUE", help=text)
+        elif kind == Paths:
+            group.add_argument(name, nargs="+", action="extend", metavar="PATH", help=text)
+        elif kind in (Keywords, Amounts, Variables):
+            read = partial(_pairs, parse=literals.parse if kind == Keywords else str)
+            group.add_argument(name, nargs="+", action=_Merge, type=read, metavar="KEY=VALUE", help=text)
         else:
             group.add_argument(
                 name, metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else "X", help=text
             )
 
 
-def _pairs(word: str) -> dict[str, Any]:
+class _Merge(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        for pairs in values:
+            setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | pairs)
+
+
+def _pairs(word: str, parse: Callable[[str], Any]) -> dict[str, Any]:
     """KEY=VALUE, or a JSON object."""
     key, equals, value = word.partition("=")
-    pairs = {key: literals.parse(value)} if equals and key.isidentifier() else literals.parse(word)
+    pairs = {key: parse(value)} if equals and re.fullmatch(r"[\w:./-]+", key) else literals.parse(word)
     if not isinstance(pairs, dict):
         raise argparse.ArgumentTypeError(f"{word!r} is neither KEY=VALUE nor a JSON object")
     return pairs

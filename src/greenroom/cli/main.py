@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import greenroom
 from greenroom.core.errors import InputError, RunError, unknown
 
-_COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate", "record": "record"}
+_COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate", "record": "record", "launch": "launch"}
 _HELP = """\
 usage: greenroom COMMAND ...
 
@@ -19,6 +19,7 @@ commands:
   resume DIR              continue a run from its last checkpoint
   eval DIR                play a trained policy
   record DIR --out FOLDER write its episodes, for use as demonstrations
+  launch slurm|vertex     submit a run with --actors N as a job of several nodes
 
 agents: dqn, r2d2, impala
 
@@ -45,6 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
+        if name == "launch":
+            from greenroom.cli.launch import launch
+
+            return launch(arguments)
         from greenroom.cli import commands  # loads torch
 
         getattr(commands, _COMMANDS[name])(arguments)

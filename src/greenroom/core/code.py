@@ -16,6 +16,9 @@ from greenroom.core.errors import InputError
 UNNAMED = "<python object>"
 """Stands in a saved config for something that was passed from Python and cannot be imported by name."""
 
+MIRROR = "GREENROOM_MIRROR"
+"""The variable that names the folder into which a worker unpacked the user's code."""
+
 
 def is_code(name: str) -> bool:
     """Tells `module:callable` from a Gymnasium id such as `module:Id-v0`."""
@@ -47,10 +50,16 @@ def import_module(source: str) -> ModuleType:
         raise InputError(f"Cannot import {source!r}: {error}.") from error
 
 
+def mirrored(path: Path) -> Path:
+    """Where this process finds what lies at an absolute `path` on the machine that started the run."""
+    return Path(os.environ.get(MIRROR, "/"), path.relative_to("/"))
+
+
 def _import_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     name = f"_greenroom_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name not in sys.modules:
+        path = mirrored(path)
         spec = importlib.util.spec_from_file_location(name, path)
         if not path.is_file() or spec is None or spec.loader is None:
             raise InputError(f"Cannot import {path}: there is no such file.")

@@ -1,8 +1,11 @@
 """Immutable data that several owners can share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+
+REPLAY = "replay"  # the part of a checkpoint that holds most such data, and that older checkpoints give up
 
 
 @dataclass(eq=False)
@@ -18,3 +21,14 @@ class Sealed:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Sealed":
         return self
+
+
+@dataclass(eq=False)
+class Deferred:
+    """Sealed arrays that lie elsewhere. A replay larger than this machine's memory passes through one at a time."""
+
+    fetch: Callable[[], Sealed]
+    digest: str | None = None
+
+
+Chunk = Sealed | Deferred

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Annotated, Any, Self, get_type_hints
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from greenroom.core import literals
 from greenroom.core.errors import InputError
@@ -40,6 +42,10 @@ def _sequence(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _absolute(path: Path) -> str:
+    return os.path.abspath(path.expanduser())
+
+
 Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_number)]
 Natural = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_number)]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
@@ -48,6 +54,9 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Keywords = Annotated[dict[str, Any], BeforeValidator(literals.restore)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_sequence)]
+Amounts = Annotated[dict[str, NonNegative], BeforeValidator(literals.restore)]
+Variables = Annotated[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], BeforeValidator(literals.restore)]
+Paths = Annotated[tuple[Annotated[Path, AfterValidator(_absolute)], ...], BeforeValidator(_sequence)]
 
 
 def setting(help: str, default: Any = AUTO, *, fixed: bool = False, architecture: bool = False) -> Any:

@@ -1,7 +1,10 @@
 """Gymnasium's registry, by the ids that users write."""
 
+import dataclasses
+from typing import Any
+
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 
 def registered(env_id: str) -> EnvSpec | None:
@@ -9,3 +12,12 @@ def registered(env_id: str) -> EnvSpec | None:
     name = env_id.rpartition(":")[2]
     versions = [spec for key, spec in gym.registry.items() if key.rpartition("-v")[0] == name]
     return gym.registry.get(name) or max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def portable_entry(env: object) -> EnvSpec | None:
+    """The entry of an id that names no module to register it, in a form that works in another process."""
+    spec = registered(env) if isinstance(env, str) and ":" not in env else None
+    if spec and str(spec.entry_point).startswith("__main__:"):
+        creator: Any = load_env_creator(str(spec.entry_point))
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec

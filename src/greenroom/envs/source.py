@@ -66,6 +66,20 @@ class EnvSource:
                 )
         return cls(env, config, atari.with_protocol(protocol, env), _CHEAP_ENVS)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process has built no environment yet, and has not run the script that registered this id."""
+        return vars(self) | {"_in_use": [], "entry": ids.portable_entry(self.env)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if entry := state.pop("entry"):
+            gym.registry.setdefault(entry.id, entry)
+        vars(self).update(state)
+
+    @property
+    def num_envs(self) -> int:
+        """Unless it is a vector environment, which decides that itself."""
+        return self.config.given().get("num_envs", self.default_num_envs)
+
     def for_evaluation(self, env: Any) -> "EnvSource":
         """Another environment under the same protocol and arguments; this one if `env` is None."""
         if env is None:
@@ -113,8 +127,7 @@ class EnvSource:
 
     def batched(self, *, seed: int, role: str, limit: int | None = None) -> BatchedEnvironment:
         """`num_envs` environments, or `limit` if that is fewer."""
-        count = self.config.given().get("num_envs", self.default_num_envs)
-        count = min(count, limit or count)
+        count = min(self.num_envs, limit or self.num_envs)
         if game := self.game:
             return atari.AtariEnvironments(game, self.atari, num_streams=count)
         if (workers := self.config.env_workers) and not games.is_game(self.env):

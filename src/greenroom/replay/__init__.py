@@ -1,5 +1,6 @@
 """Replay: storage, a selector and a rate limiter, composed by `Replay`."""
 
+from greenroom.replay.design import ReplayDesign
 from greenroom.replay.layout import STATE, Windows
 from greenroom.replay.limiter import QueueLimiter, RateLimiter
 from greenroom.replay.mixed import MixedReplay
@@ -14,6 +15,7 @@ __all__ = [
     "QueueLimiter",
     "RateLimiter",
     "Replay",
+    "ReplayDesign",
     "Uniform",
     "Windows",
 ]

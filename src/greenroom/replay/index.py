@@ -27,7 +27,6 @@ class Change(NamedTuple):
 
     published: list[int]
     withdrawn: list[int]
-    steps: list[int]  # each new row's step in its episode
 
 
 class RowIndex:
@@ -60,24 +59,28 @@ class RowIndex:
         self._open: dict[int, _OpenEpisode] = {}
 
     def append(self, stream: np.ndarray, first: np.ndarray, last: np.ndarray) -> Change:
-        change = Change([], [], [])
+        change = Change([], [])
         for name, starts, ends in zip(stream.tolist(), first.tolist(), last.tolist(), strict=True):
             if starts and name in self._open:  # cut short: the newest row serves as its final observation
                 self._close(name, change.published)
-            change.steps.append(self._append_row(name, change.published))
+            self._append_row(name, change.published)
             if ends:
                 self._close(name, change.published)
             self._make_room(change.withdrawn)
         return change
 
-    def cut(self) -> list[int]:
-        """Ends every open episode at its newest row. Returns the items that this publishes."""
+    def cut(self, streams: range | None = None) -> list[int]:
+        """Ends open episodes, by default all, at their newest rows. Returns the items that this publishes."""
         published: list[int] = []
         for name in list(self._open):
-            self._close(name, published)
+            if streams is None or name in streams:
+                self._close(name, published)
         return published
 
-    def _append_row(self, stream: int, published: list[int]) -> int:
+    def open_steps(self) -> dict[int, int]:
+        return {name: episode.step for name, episode in self._open.items()}
+
+    def _append_row(self, stream: int, published: list[int]) -> None:
         row, slot = self.end, self.end % self.slots
         self.end += 1
         self._ahead[slot] = self._behind[slot] = 0
@@ -93,7 +96,6 @@ class RowIndex:
             episode.waiting.append((row, episode.recent[0], episode.step))
         if episode.waiting and episode.step - episode.waiting[0][2] == self.window - 1:
             self._publish(episode, published)
-        return episode.step
 
     def _close(self, stream: int, published: list[int]) -> None:
         episode = self._open.pop(stream)

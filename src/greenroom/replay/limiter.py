@@ -13,23 +13,25 @@ class RateLimiter:
     A learner's credit is what it has earned less what it has drawn. One process spends credit as it falls
     due. Roles that run side by side keep it within `error_buffer` of zero through `can_insert` and
     `can_sample`; overshoot stays on the books. A learner earns nothing from data that came before it joined.
+    With no `samples_per_insert` there is no limit: once warm, both sides may always go on.
     """
 
     def __init__(
         self,
         *,
         min_size: int,
-        samples_per_insert: float,
+        samples_per_insert: float | None,
         batch_size: int,
         error_buffer: float | None = None,
     ) -> None:
         self.min_size = min_size
         self.samples_per_insert = samples_per_insert
+        self._rate = samples_per_insert or 0.0
         # Any less, and there are states in which neither an insert nor a whole batch is allowed.
-        least = (batch_size + samples_per_insert) / 2
+        least = (batch_size + self._rate) / 2
         if error_buffer is not None and error_buffer < least:
             log.warning("Raised the limiter's error buffer from %g to %g, to fit a batch.", error_buffer, least)
-        tenth = 0.1 * min_size * samples_per_insert
+        tenth = 0.1 * min_size * self._rate
         self.error_buffer = max(least, tenth if error_buffer is None else error_buffer)
         self.steps = 0
         self.inserts = 0
@@ -51,23 +53,23 @@ class RateLimiter:
         self.inserts += items
         self.earning_inserts += earning
         for learner in self._credit:
-            self._credit[learner] += earning * self.samples_per_insert
+            self._credit[learner] += earning * self._rate
 
     def record_sample(self, learner: str, items: int) -> None:
         self.samples += items
-        self._credit[learner] -= items
+        self._credit[learner] -= items if self._rate else 0
 
     def batches_due(self, learner: str, batch_size: int) -> int:
         """Whole batches that the learner has earned. The fraction left over is carried."""
         return max(0, math.floor(self._credit[learner] / batch_size + 1e-9)) if self.warm else 0
 
     def can_sample(self, learner: str, items: int) -> bool:
-        return self.warm and self._credit[learner] - items >= -self.error_buffer
+        return self.warm and (not self._rate or self._credit[learner] - items >= -self.error_buffer)
 
     def can_insert(self) -> bool:
         """False while the slowest learner is too far behind."""
-        ceiling = self.error_buffer - self.samples_per_insert
-        return not self.warm or all(credit <= ceiling for credit in self._credit.values())
+        ceiling = self.error_buffer - self._rate
+        return not (self.warm and self._rate) or all(credit <= ceiling for credit in self._credit.values())
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"steps": self.steps, "inserts": self.inserts, "samples": self.samples}

@@ -8,8 +8,9 @@ import numpy as np
 
 from greenroom.core import nest
 from greenroom.core.errors import InputError
-from greenroom.core.rows import Batch, Extras, Rows
+from greenroom.core.rows import Batch, Rows
 from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay.blocks import Block
 from greenroom.replay.limiter import RateLimiter
 from greenroom.replay.replay import Draw, Replay
 from greenroom.replay.selectors import Selector
@@ -50,9 +51,9 @@ class MixedReplay(Replay):
                 "episode, or set action_mask to false."
             )
 
-    def add(self, rows: Rows, action: np.ndarray, extras: Extras) -> None:
-        self.require_legal_moves(rows.legal is not None)
-        super().add(rows, action, extras)
+    def insert(self, block: Block) -> None:
+        self.require_legal_moves("legal" in block.columns)
+        super().insert(block)
 
     def draw(self, count: int) -> Draw:
         own, shown = (self._selector.mass() if self.num_items else 0.0), self._shown._selector.mass()

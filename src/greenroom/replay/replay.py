@@ -10,15 +10,14 @@ import numpy as np
 from greenroom.core import machine, nest
 from greenroom.core.errors import InputError
 from greenroom.core.rows import Batch, Extras, Rows
-from greenroom.core.specs import EnvironmentSpec, image_layout
-from greenroom.replay.frames import FrameCodec
+from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay.blocks import EXTRA, Block, Encoder, require_same_columns
 from greenroom.replay.index import BYTES_PER_SLOT, RowIndex, slots_for
 from greenroom.replay.layout import STATE, Windows
 from greenroom.replay.limiter import RateLimiter
 from greenroom.replay.selectors import Selector
 from greenroom.replay.storage import MemoryStorage
 
-_EXTRA = "extras/"
 _SCALAR_BYTES = 17  # action, reward, discount and last
 _MAX_CAPACITY = 2**30 - 1  # links between rows are 32-bit
 
@@ -46,11 +45,6 @@ class Replay:
         limiter: RateLimiter,
         seed: int,
     ) -> None:
-        if limiter.min_size > capacity:
-            raise InputError(
-                f"Learning would never start: min_replay_size={limiter.min_size:,} exceeds "
-                f"max_replay_size={capacity:,}. Lower the first or raise the second."
-            )
         self.capacity = capacity
         self.limiter = limiter
         self.windows = windows
@@ -59,26 +53,16 @@ class Replay:
         self._observed = slice(None) if windows.observed is None else list(windows.observed)
         self._rng = np.random.default_rng(seed)
         self._arrange = nest.builder(spec.observations)
-        leaves = {f"observation/{i}": leaf for i, leaf in enumerate(nest.leaves(spec.observations))}
-        self._codecs = {
-            name: FrameCodec(leaf, nest.label("observation", path))
-            for (name, leaf), path in zip(leaves.items(), nest.paths(spec.observations), strict=True)
-            if image_layout(leaf)
-        }
-        # Networks read float32, so wider floats would only cost memory.
-        self._dtypes = {
-            name: np.float32 if leaf.dtype == np.float64 and name not in self._codecs else leaf.dtype
-            for name, leaf in leaves.items()
-        }
+        self._encoder = encoder = Encoder(spec, windows)
+        self._codecs, self._dtypes = encoder.codecs, encoder.dtypes
         self._index_bytes = slots_for(capacity) * (BYTES_PER_SLOT + selector.bytes_per_slot)
-        plain = [name for name in leaves if name not in self._codecs]
-        plain_bytes = sum(np.empty(leaves[name].shape, self._dtypes[name]).nbytes for name in plain)
+        plain = [name for name in encoder.leaves if name not in self._codecs]
+        plain_bytes = sum(np.empty(encoder.leaves[name].shape, self._dtypes[name]).nbytes for name in plain)
         self._require_room(_SCALAR_BYTES + plain_bytes, held=0)
-        self._stacked = max((codec.depth for codec in self._codecs.values()), default=1) - 1
         self._index = RowIndex(
             capacity=capacity,
             window=windows.steps + 1,
-            history=windows.lead + max(self._stacked, windows.period is not None),  # or the action before a sequence
+            history=encoder.history,
             period=windows.period,
             grows=self.is_queue,
         )
@@ -103,15 +87,6 @@ class Replay:
     def nbytes(self) -> int:
         return self._index_bytes + (self._storage.nbytes if self._storage else 0)
 
-    def require_streams(self, num_streams: int) -> None:
-        """Refuses a capacity that would evict the start of each window before its end arrived."""
-        needed = num_streams * (self._index.window + self._index.history)
-        if self.capacity < needed and not self.is_queue:
-            raise InputError(
-                f"max_replay_size={self.capacity:,} cannot hold one window from each of {num_streams} "
-                f"environments. Raise it to at least {needed:,}."
-            )
-
     def _require_room(self, row_bytes: float, held: int) -> None:
         needed, free = self._index_bytes + row_bytes * self.capacity, held + machine.free_memory_bytes()
         if needed > free or self.capacity > _MAX_CAPACITY:
@@ -123,44 +98,26 @@ class Replay:
 
     def add(self, rows: Rows, action: np.ndarray, extras: Extras) -> None:
         """Stores rows with the actions taken from them. A first row cuts its stream's unfinished episode."""
+        self.insert(self._encoder.encode(rows, action, extras))
+
+    def insert(self, block: Block) -> None:
         if self._storage and self._next_room_check <= self._storage.rows < self.capacity:
             # Only real frames show how well they compress, so the estimate is renewed as replay doubles.
             self._require_room(self._storage.nbytes / self._storage.rows, held=self.nbytes)
             self._next_room_check = 2 * self._storage.rows
-        columns = {"action": action, "last": rows.last}
-        columns |= {"reward": rows.reward.astype(np.float32), "discount": rows.discount.astype(np.float32)}
-        columns |= {_EXTRA + name: value for name, value in extras.items() if name != STATE}
-        if rows.legal is not None:
-            columns["legal"] = rows.legal
-        frames = {}
-        for (name, dtype), leaf in zip(self._dtypes.items(), nest.leaves(rows.observation), strict=True):
-            values = leaf.astype(dtype, copy=False)
-            if name in self._codecs:
-                frames[name] = self._codecs[name].compress(values, rows.stream, rows.first)
-            else:
-                columns[name] = values
-        frame_bytes = {name: codec.frame_bytes for name, codec in self._codecs.items()}
-        if STATE in extras:
-            frame_bytes[STATE] = extras[STATE][0].nbytes // (self.windows.period or 1)
         if self._storage is None:
-            self._storage = MemoryStorage.like(columns, frame_bytes, self.capacity)
-        if changed := (columns.keys() | frame_bytes.keys()).symmetric_difference(self._storage.names):
-            raise InputError(f"Either every step or none must come with {', '.join(sorted(changed))}.")
-        published, withdrawn, episode_steps = self._index.append(rows.stream, rows.first, rows.last)
-        if STATE in extras:
-            frames[STATE] = [
-                lz4.block.compress(state.tobytes()) if self.windows.begins_item(step) else b""
-                for state, step in zip(extras[STATE], episode_steps, strict=True)
-            ]
-        self._storage.append(columns, frames)
+            self._storage = MemoryStorage.like(block.columns, block.frame_bytes, self.capacity)
+        require_same_columns(block.names, self._storage.names)
+        published, withdrawn = self._index.append(block.stream, block.first, block.columns["last"])
+        self._storage.append(block.columns, block.frames)
         self._selector.refresh(published + withdrawn)
         self._storage.release(self._index.oldest)
-        steps = len(rows.first) - int(np.count_nonzero(rows.first))
-        self.limiter.record_insert(steps=steps, items=len(published))
+        self.limiter.record_insert(steps=block.steps, items=len(published))
 
-    def cut(self) -> None:
-        """Ends every unfinished episode as a truncation, for streams that will not go on."""
-        published = self._index.cut()
+    def cut(self, streams: range | None = None) -> None:
+        """Ends the unfinished episodes of streams that will not go on, by default all, as truncations."""
+        published = self._index.cut(streams)
+        self._encoder.continue_from(self._index.open_steps())
         self._selector.refresh(published)
         self.limiter.record_insert(steps=0, items=len(published))
 
@@ -168,6 +125,10 @@ class Replay:
         if not self._index.items:
             raise LookupError("Replay holds no complete window yet.")
         return Draw(*self._selector.draw(count, self._rng))
+
+    def sample(self, count: int) -> tuple[np.ndarray, Batch]:
+        draw = self.draw(count)
+        return draw.ids, self.read(draw)
 
     def read(self, draw: Draw) -> Batch:
         """The windows of a draw. Nothing may be added between drawing and reading."""
@@ -180,7 +141,7 @@ class Replay:
             valid[:, :lead] = before[:, :-1] != before[:, 1:]
             rows = np.concatenate([before[:, :-1], rows], axis=1)
         records = self._storage.gather(rows)
-        histories = self._index.preceding(rows[:, self._observed], self._stacked) if self._codecs else rows
+        histories = self._index.preceding(rows[:, self._observed], self._encoder.stacked) if self._codecs else rows
         observation = [
             self._codecs[name].rebuild(histories, partial(self._storage.frames, name))
             if name in self._codecs
@@ -197,7 +158,7 @@ class Replay:
             last=columns["last"],
             valid=valid,
             legal=columns.get("legal"),
-            extras={name[len(_EXTRA) :]: value for name, value in columns.items() if name.startswith(_EXTRA)},
+            extras={name[len(EXTRA) :]: value for name, value in columns.items() if name.startswith(EXTRA)},
             probability=draw.probability32(),
             **self._context(rows[:, 0]) if self.windows.period else {},
         )
@@ -216,6 +177,13 @@ class Replay:
 
     def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._selector.update(ids, priorities)
+
+    def metrics(self) -> dict[str, Any]:
+        limiter = self.limiter
+        counts = {"replay_size": self.size, "replay_bytes": self.nbytes}
+        counts |= {"inserts": limiter.inserts, "samples": limiter.samples}
+        ratio = {"samples_per_insert": limiter.samples / max(1, limiter.earning_inserts)}
+        return counts | ({} if self.is_queue else ratio)
 
     def _design(self) -> dict[str, Any]:
         """What saved items and priorities depend on."""
@@ -241,5 +209,4 @@ class Replay:
         self._selector.load_state_dict(state["selector"])
         self.limiter.load_state_dict(state["limiter"])
         self._rng.bit_generator.state = state["rng"]
-        for codec in self._codecs.values():
-            codec.forget_streams()
+        self._encoder.continue_from(self._index.open_steps())

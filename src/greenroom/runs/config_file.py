@@ -11,6 +11,7 @@ from greenroom.core.errors import InputError
 from greenroom.runs import files
 
 FORMAT = 1
+_TABLES = ("env_kwargs", "_resources", "_env_vars")  # the settings whose value is itself a table
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def read(path: Path) -> dict[str, Any]:
         name = key.replace("-", "_")
         if name in values:
             raise InputError(f"{path} sets {name} twice, once with hyphens and once with underscores.")
-        if isinstance(value, dict) and name != "env_kwargs":
+        if isinstance(value, dict) and not name.endswith(_TABLES):
             raise InputError(f"{path} has a [{key}] table, but settings go at the top level. Remove that heading.")
         values[name] = value
     return values

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from greenroom.core.errors import InputError
 
 PARTIAL = ".partial"
@@ -33,6 +35,12 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def on_bucket(path: Path) -> bool:
+    """Whether this lies on a Cloud Storage mount, as all under Vertex AI's /gcs does."""
+    mounts = [each.mountpoint for each in psutil.disk_partitions(all=True) if "gcsfuse" in each.fstype + each.device]
+    return any(path.resolve().is_relative_to(mount) for mount in ("/gcs", *mounts))
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -44,6 +44,9 @@ class RunFolder:
         self.checkpoints = CheckpointStore(path / "checkpoints")
         self._record, self._summary = path / "run.json", path / "summary.json"
 
+    def video_at(self, env_steps: int) -> Path:
+        return self.videos / f"{env_steps:010d}.mp4"
+
     def command(self, verb: str) -> str:
         """A command on this folder, safe to paste into a shell."""
         name = str(self.path)

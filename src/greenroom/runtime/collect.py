@@ -1,11 +1,12 @@
 """The acting loop of training: act, store, step."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from greenroom.core import seeding
+from greenroom.core import nest, seeding
 from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record, Sink
 from greenroom.core.rows import Rows
 from greenroom.runtime.episodes import EpisodeTracker
@@ -13,8 +14,17 @@ from greenroom.runtime.episodes import EpisodeTracker
 
 class Collector:
     def __init__(
-        self, env: BatchedEnvironment, policy: Policy, sink: Sink, *, seed: int, observers: Sequence[Any] = ()
+        self,
+        env: BatchedEnvironment,
+        policy: Policy,
+        sink: Sink,
+        *,
+        seed: int,
+        observers: Sequence[Any] = (),
+        share: tuple[int, int] = (0, 1),
     ) -> None:
+        """`share` says that this is collector i of n, whose streams together are the run's."""
+        self._share = share
         self.episodes = 0
         self._env, self._policy, self._sink, self._seed = env, policy, sink, seed
         self._state = PolicyState(np.random.default_rng(seeding.derive(seed, "policy")))
@@ -26,9 +36,16 @@ class Collector:
     def env_steps(self) -> int:
         return self._state.env_steps
 
+    @env_steps.setter
+    def env_steps(self, count: int) -> None:
+        self._state.env_steps = count
+
     def start(self) -> None:
         """Begins an episode in every stream, which cuts any that replay holds open."""
-        self._state.memory = self._policy.initial_memory(self._env.num_streams)
+        (index, count), streams = self._share, self._env.num_streams
+        memory = self._policy.initial_memory(count * streams)  # an epsilon ladder spans all collectors
+        own = slice(index * streams, (index + 1) * streams)
+        self._state.memory = memory if count == 1 else nest.apply(lambda leaf: copy.deepcopy(leaf[own]), memory)
         self._rows = self._env.reset(seeding.derive(self._seed, "reset", self.env_steps))
         self._tracker.note_rows(self._rows)
         self.restricts_moves = self._rows.legal is not None
@@ -72,6 +89,10 @@ class Collector:
     def load_state_dict(self, state: dict[str, Any], *, continue_episodes: bool = True) -> bool:
         """Returns whether the open episodes go on. If not, they end as truncations and new ones begin."""
         self._state.env_steps, self.episodes = state["env_steps"], state["episodes"]
+        if "rng" not in state:  # actors collected, and they leave only counters
+            self._state.rng = np.random.default_rng(seeding.derive(self._seed, "policy", self.env_steps))
+            self.start()
+            return False
         self._state.rng.bit_generator.state = state["rng"]
         self._state.memory = state["memory"]
         rows = Rows(**state["rows"]) if state["rows"] and continue_episodes else None

@@ -18,7 +18,7 @@ class RunConfig(Settings):
     seed: Natural = setting("seed of all randomness", 0, fixed=True)
     init_from: str | None = setting("run folder or snapshot whose weights to start from", None, fixed=True)
     self_play: bool = setting("in a game, one agent plays every seat", False, fixed=True)
-    actors: Natural = setting("actor processes; 0 trains in this one", 0)
+    actors: Natural = setting("actor processes, on Ray; 0 trains in this one", 0)
 
     eval_every: Count = setting("steps between evaluations")
     eval_episodes: Natural = setting("episodes per evaluation; 0 switches evaluation off")

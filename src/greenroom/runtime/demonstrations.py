@@ -10,16 +10,15 @@ from greenroom.core.nest import Nest
 from greenroom.core.rows import Rows
 from greenroom.core.specs import EnvironmentSpec, count_actions, first_action
 from greenroom.envs.checks import Checker
-from greenroom.replay import MixedReplay, Replay
+from greenroom.replay import MixedReplay, ReplayDesign
 from greenroom.runs.episode_files import Episode, named_episodes
 
 
-def require_support(replay: Replay, spec: EnvironmentSpec, agent_name: str) -> MixedReplay:
-    if not isinstance(replay, MixedReplay):
+def require_support(design: ReplayDesign, agent_name: str) -> None:
+    if not design.demonstrations:
         raise InputError(f"{agent_name} does not learn from demonstrations. Use dqn or r2d2.")
-    if spec.players > 1:
-        raise InputError(f"Demonstrations are for tasks with one player, and this game has {spec.players}.")
-    return replay
+    if (players := design.spec.players) > 1:
+        raise InputError(f"Demonstrations are for tasks with one player, and this game has {players}.")
 
 
 def load_demonstrations(replay: MixedReplay, source: Any, spec: EnvironmentSpec, *, use_legal: bool = True) -> None:

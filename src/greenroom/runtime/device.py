@@ -31,10 +31,14 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
+def repays_gpu(spec: EnvironmentSpec, custom_network: bool) -> bool:
+    return has_large_images(spec.observations) or custom_network
+
+
 def tune(config: DeviceConfig, spec: EnvironmentSpec, *, custom_network: bool) -> DeviceConfig:
     """Fills in what was left out. A user's module keeps float32 and its own layout, which it may rely on."""
     heavy = has_large_images(spec.observations)
-    config = config.fill(device="cuda" if torch.cuda.is_available() and (heavy or custom_network) else "cpu")
+    config = config.fill(device="cuda" if torch.cuda.is_available() and repays_gpu(spec, custom_network) else "cpu")
     device = _require_device(config.device)
     convolutional = heavy and not custom_network
     # On a GPU, a learner of this size waits for kernel launches, and casts would only add more of them.
@@ -48,10 +52,14 @@ def tune(config: DeviceConfig, spec: EnvironmentSpec, *, custom_network: bool) -
     )
 
 
-def _require_device(name: str) -> torch.device:
+def parse(name: str) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
         raise InputError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
-    device = torch.device(name)
+    return torch.device(name)
+
+
+def _require_device(name: str) -> torch.device:
+    device = parse(name)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"Cannot use device {name}: PyTorch {torch.__version__} finds {count} CUDA GPUs. Use cpu.")
     return device

@@ -16,45 +16,56 @@ from greenroom.replay.replay import Draw, Replay
 Loaded = tuple[np.ndarray, Batch]  # item ids, and their windows as tensors
 
 
-class Feed:
-    """With `prefetch`, another thread reads the next batch while the learner works on this one.
+class Transfer:
+    """Turns arrays into tensors on a device: on CUDA through pinned memory, on a stream of its own."""
 
-    Items are drawn on the calling thread, and the read ends before replay changes again, so a run does not
-    depend on timing. A queue has no next batch to read. On CUDA the batch goes through pinned memory, on a stream
-    of its own.
-    """
-
-    def __init__(self, replay: Replay, size: int, device: torch.device, *, prefetch: bool) -> None:
-        self._replay, self._size, self._device = replay, size, device
-        self._reader = ThreadPoolExecutor(1, "greenroom-prefetch") if prefetch and not replay.is_queue else None
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._ahead: Loaded | None = None
 
-    def _load(self, draw: Draw) -> Loaded:
-        columns = self._replay.read(draw).columns()
+    def begin(self, columns: dict[str, Any]) -> Batch:
+        """Any thread may call this."""
         if self._stream is None:
-            return draw.ids, Batch(**to_tensors(columns, self._device))
+            return Batch(**to_tensors(columns, self._device))
         with torch.cuda.stream(self._stream):
             pinned = nest.apply(lambda array: torch.from_numpy(array).pin_memory(), columns)
-            return draw.ids, Batch(**nest.apply(lambda host: host.to(self._device, non_blocking=True), pinned))
+            return Batch(**nest.apply(lambda host: host.to(self._device, non_blocking=True), pinned))
 
-    def now(self, size: int) -> Loaded:
-        """A batch of any size, with nothing read ahead."""
-        ids, batch = self._load(self._replay.draw(size))
-        self._await_copy(batch)
-        return ids, batch
-
-    def _await_copy(self, batch: Batch) -> None:
+    def finish(self, batch: Batch) -> None:
+        """The learner's thread calls this before it uses the batch."""
         if self._stream is not None:
             learner_stream = torch.cuda.current_stream(self._device)
             learner_stream.wait_stream(self._stream)
             for tensor in nest.leaves(batch.columns()):
                 tensor.record_stream(learner_stream)  # or its memory could be reused too early
 
+
+class Feed:
+    """With `prefetch`, another thread reads the next batch while the learner works on this one.
+
+    Items are drawn on the calling thread, and the read ends before replay changes again, so a run does not
+    depend on timing. A queue has no next batch to read.
+    """
+
+    def __init__(self, replay: Replay, size: int, device: torch.device, *, prefetch: bool) -> None:
+        self._replay, self._size, self._device = replay, size, device
+        self._reader = ThreadPoolExecutor(1, "greenroom-prefetch") if prefetch and not replay.is_queue else None
+        self._transfer = Transfer(device)
+        self._ahead: Loaded | None = None
+
+    def _load(self, draw: Draw) -> Loaded:
+        return draw.ids, self._transfer.begin(self._replay.read(draw).columns())
+
+    def now(self, size: int) -> Loaded:
+        """A batch of any size, with nothing read ahead."""
+        ids, batch = self._load(self._replay.draw(size))
+        self._transfer.finish(batch)
+        return ids, batch
+
     @contextlib.contextmanager
     def next(self) -> Iterator[Loaded]:
         ids, batch = self._ahead or self._load(self._replay.draw(self._size))
-        self._await_copy(batch)
+        self._transfer.finish(batch)
         reading = self._reader.submit(self._load, self._replay.draw(self._size)) if self._reader else None
         try:
             yield ids, batch
@@ -66,7 +77,7 @@ class Feed:
         if self._ahead is None:
             return None
         ids, batch = self._ahead
-        self._await_copy(batch)
+        self._transfer.finish(batch)
         return {"ids": ids, "columns": batch.columns()}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:

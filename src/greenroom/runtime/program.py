@@ -6,10 +6,11 @@ from typing import Any
 
 from greenroom.core import seeding
 from greenroom.core.protocols import Record
-from greenroom.replay import MixedReplay, Replay
-from greenroom.runs.checkpoints import REPLAY
+from greenroom.core.sealed import REPLAY
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.learn import Learning
+from greenroom.runtime.replays import NO_REPLAY, Replays
+from greenroom.runtime.reporter import by_learner
 
 log = logging.getLogger("greenroom")
 
@@ -17,8 +18,16 @@ log = logging.getLogger("greenroom")
 @dataclass(frozen=True)
 class Program:
     collector: Collector
-    replays: dict[str, Replay]
+    replays: Replays
     learnings: dict[str, Learning]
+
+    @property
+    def env_steps(self) -> int:
+        return self.collector.env_steps
+
+    @property
+    def episodes(self) -> int:
+        return self.collector.episodes
 
     @property
     def updates(self) -> int:
@@ -31,46 +40,33 @@ class Program:
     def pretraining(self) -> list[Learning]:
         return [learning for learning in self.learnings.values() if learning.pretraining]
 
-    def _mixed(self) -> dict[str, MixedReplay]:
-        return {name: replay for name, replay in self.replays.items() if isinstance(replay, MixedReplay)}
+    def phase(self) -> dict[str, float]:
+        if pretraining := self.pretraining():
+            return {"pre-training": pretraining[0].updates / pretraining[0].learner.pretrain_updates}
+        return self.replays.warm_up()
 
     def take_metrics(self) -> Record:
-        """With several learners, each one's columns carry its name."""
-        return {
-            f"{name}/{column}" if len(self.learnings) > 1 else column: value
-            for name, learning in self.learnings.items()
-            for column, value in learning.take_metrics().items()
-        }
+        metrics = by_learner({name: learning.take_metrics() for name, learning in self.learnings.items()})
+        return metrics | self.collector.metrics()
 
     def parts(self, *, with_replay: bool) -> dict[str, Any]:
         parts = {
             "collector": self.collector.state_dict(),
             "learners": {name: learning.state_dict() for name, learning in self.learnings.items()},
             "generators": seeding.global_state(),
-        }
-        if mixed := self._mixed():  # in every checkpoint, so that a run never needs their source again
-            parts["demonstrations"] = {name: replay.demonstrations_state() for name, replay in mixed.items()}
+        } | self.replays.parts(with_replay=with_replay)
         if with_replay:
-            parts[REPLAY] = {
-                "replays": {name: replay.state_dict() for name, replay in self.replays.items()},
-                "feeds": {name: learning.feed.state_dict() for name, learning in self.learnings.items()},
-            }
+            parts[REPLAY]["feeds"] = {name: learning.feed.state_dict() for name, learning in self.learnings.items()}
         return parts
 
     def load_parts(self, parts: dict[str, Any]) -> None:
+        if REPLAY not in parts:
+            log.warning(NO_REPLAY)
+        self.replays.load_parts(parts)
         for name, learning in self.learnings.items():
             learning.load_state_dict(parts["learners"][name])
-        for name, mixed in self._mixed().items():
-            mixed.load_demonstrations(parts["demonstrations"][name])
-        if saved := parts.get(REPLAY):
-            for name, replay in self.replays.items():
-                replay.load_state_dict(saved["replays"][name])
-            for name, learning in self.learnings.items():
-                learning.feed.load_state_dict(saved["feeds"][name])
-        else:
-            log.warning("This checkpoint holds no replay, so replay starts empty and warms up again.")
-        if not self.collector.load_state_dict(parts["collector"], continue_episodes=bool(saved)):
+            learning.feed.load_state_dict(parts[REPLAY]["feeds"].get(name) if REPLAY in parts else None)
+        if not self.collector.load_state_dict(parts["collector"], continue_episodes=REPLAY in parts):
             log.info("The episodes that were under way end as truncations, and new ones begin.")
-            for replay in self.replays.values():
-                replay.cut()
+            self.replays.cut()
         seeding.restore_globals(parts["generators"])

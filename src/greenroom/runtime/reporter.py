@@ -2,62 +2,92 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 from greenroom.core.protocols import Logger, Record
 from greenroom.runs.folder import RunFolder, versions
 from greenroom.runs.logs import RunLogs
 from greenroom.runs.snapshots import SnapshotKeeper
-from greenroom.runtime.program import Program
 
 _DISPLAY_EVERY_SECONDS = 0.25
 _SUMMARY_EVERY_SECONDS = 2.0
 
 
+class Progress(Protocol):
+    """How far a run has come, wherever its parts live."""
+
+    @property
+    def env_steps(self) -> int: ...
+
+    @property
+    def episodes(self) -> int: ...
+
+    @property
+    def updates(self) -> int: ...
+
+    def phase(self) -> dict[str, float]:
+        """The share done of "pre-training" or "warm-up", while one is under way."""
+
+    def take_metrics(self) -> Record:
+        """The columns of learner.csv, as means since the last call."""
+
+
+def by_learner(metrics: Mapping[str, Record]) -> Record:
+    """With several learners, each one's columns carry its name."""
+    return {
+        f"{name}/{column}" if len(metrics) > 1 else column: value
+        for name, columns in metrics.items()
+        for column, value in columns.items()
+    }
+
+
 class Reporter:
     def __init__(
         self,
-        program: Program,
+        progress: Progress,
         folder: RunFolder,
         logs: RunLogs,
         keeper: SnapshotKeeper,
         display: Logger | None,
-        earlier_seconds: float,
+        state: dict[str, Any] | None,
     ) -> None:
-        self._program, self._folder, self._keeper, self._display = program, folder, keeper, display
-        self.logs = logs
-        self._origin = time.monotonic() - earlier_seconds
+        """`state` is the "runner" part of the checkpoint that the run continues from."""
+        self._progress, self._folder, self._keeper, self._display = progress, folder, keeper, display
+        self.logs, state = logs, state or {}
+        self.restarts = {"actor": 0, "evaluator": 0, "learner": 0} | state.get("restarts", {})
+        self._origin = time.monotonic() - state.get("wall_seconds", 0.0)
         self._versions = versions()
         self._recent_returns: deque[float] = deque(maxlen=20)
         self._status: Record = {}
-        self._rate_from = (self._steps, self.wall_seconds)
+        self._rate_from = (progress.env_steps, self.wall_seconds)
         self._displayed_at = self._summarised_at = 0.0
-
-    @property
-    def _steps(self) -> int:
-        return self._program.collector.env_steps
 
     @property
     def wall_seconds(self) -> float:
         return time.monotonic() - self._origin
 
-    def _write(self, role: str, record: Record) -> None:
-        self.logs.write(role, self._steps, record | {"wall_seconds": round(self.wall_seconds, 3)})
+    def rewind(self, position: dict[str, Any] | None) -> None:
+        self.logs.rewind(position)
+        self._rate_from = (self._progress.env_steps, self.wall_seconds)
 
-    def episode(self, record: Record) -> None:
+    def _write(self, role: str, env_steps: int, record: Record) -> None:
+        self.logs.write(role, env_steps, record | {"wall_seconds": round(self.wall_seconds, 3)})
+
+    def episode(self, env_steps: int, record: Record) -> None:
         self._recent_returns.append(record["episode_return"])
-        self._write("actor", record)
+        self._write("actor", env_steps, record)
 
-    def evaluation(self, record: Record) -> None:
+    def evaluation(self, env_steps: int, record: Record) -> None:
         self._status["test"] = record["return_mean"]
-        self._write("evaluator", record)
+        self._write("evaluator", env_steps, record)
 
     def learning(self) -> None:
-        (steps, seconds), self._rate_from = self._rate_from, (self._steps, self.wall_seconds)
-        self._status["steps/s"] = rate = (self._steps - steps) / (self.wall_seconds - seconds)
-        metrics = self._program.take_metrics() | self._program.collector.metrics()
-        self._write("learner", metrics | {"steps_per_second": round(rate, 1)})
+        metrics, now = self._progress.take_metrics(), self._progress.env_steps
+        (steps, seconds), self._rate_from = self._rate_from, (now, self.wall_seconds)
+        self._status["steps/s"] = rate = (now - steps) / (self.wall_seconds - seconds)
+        self._write("learner", now, metrics | {"steps_per_second": round(rate, 1)})
 
     def tick(self) -> None:
         """Cheap enough to call on every step."""
@@ -71,12 +101,8 @@ class Reporter:
         self._displayed_at = time.monotonic()
         if self._display is None:
             return
-        status: Record = {"steps": self._steps}
-        limiters = [replay.limiter for replay in self._program.replays.values()]
-        if pretraining := self._program.pretraining():
-            status["pre-training"] = f"{pretraining[0].updates / pretraining[0].learner.pretrain_updates:.0%}"
-        elif warming := [limiter.steps / limiter.min_size for limiter in limiters if not limiter.warm]:
-            status["warm-up"] = f"{min(warming):.0%}"
+        status: Record = {"steps": self._progress.env_steps}
+        status |= {name: f"{share:.0%}" for name, share in self._progress.phase().items()}
         if self._recent_returns:
             status["train"] = fmean(self._recent_returns)
         self._display.write(status | self._status)
@@ -86,11 +112,11 @@ class Reporter:
         self._summarised_at = time.monotonic()
         summary = {
             "status": status,
-            "env_steps": self._steps,
-            "episodes": self._program.collector.episodes,
-            "updates": self._program.updates,
+            "env_steps": self._progress.env_steps,
+            "episodes": self._progress.episodes,
+            "updates": self._progress.updates,
             "wall_seconds": round(self.wall_seconds, 3),
-            "actor_restarts": 0,  # one process has no actors to restart
+            **{f"{role}_restarts": count for role, count in self.restarts.items()},
             "checkpoint": max(self._folder.checkpoints.numbers(), default=None),
             "best": self._keeper.best,
             "versions": self._versions,

@@ -4,9 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 log = logging.getLogger("greenroom")
+
+
+def replay_counts(name: str, metrics: dict[str, Any]) -> str:
+    return f"Replay {name} has {metrics['inserts']:,} inserts and {metrics['samples']:,} samples."
 
 
 class Watchdog:

@@ -11,11 +11,11 @@ from greenroom.agents.dqn.learner import DQNLearner
 from greenroom.agents.dqn.networks import QNetwork
 from greenroom.agents.dqn.policy import DQNPolicy
 from greenroom.agents.exploration import Explorer
-from greenroom.agents.off_policy import make_replay
+from greenroom.agents.off_policy import replay_design
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, count_actions
-from greenroom.replay import Replay, Windows
+from greenroom.replay import ReplayDesign, Windows
 
 
 class DQNAgent:
@@ -50,12 +50,12 @@ class DQNAgent:
         explorer = Explorer(self.config, mode, self.spec.players, self._parts.get("exploration"))
         return DQNPolicy(network, explorer, noisy=mode == "train")
 
-    def make_replay(self, seed: int) -> Replay:
+    def replay_design(self) -> ReplayDesign:
         config, n = self.config, self.config.n_step
         if config.pretrain_updates and not self._demonstrations:
             raise InputError("pretrain_updates is set, but there are no demonstrations. Give --demonstrations PATH.")
         windows = Windows(steps=n, observed=(0, 1, n) if self._demonstrations else (0, n))
-        return make_replay(self.spec, config, windows, demonstrations=self._demonstrations, seed=seed)
+        return replay_design(self.spec, config, windows, demonstrations=self._demonstrations)
 
     def make_learner(self, network: QNetwork, compute: Compute, seed: int) -> DQNLearner:
         return DQNLearner(

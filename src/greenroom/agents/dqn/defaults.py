@@ -70,12 +70,13 @@ def with_defaults(config: DQNConfig, spec: EnvironmentSpec, budget: Budget, cust
         config = config.fill(**DQFD, pretrain_updates=min(horizon // 5, 10_000))
     config = defaults.with_convolutions(config, spec, budget)
     config = config.fill(**_COMMON | _RECIPES[scale] | (_GAMES if spec.players > 1 else {}))
+    ratio = config.samples_per_insert or _RECIPES[scale]["samples_per_insert"]
     config = config.fill(
         **defaults.replay_sizes(config, spec, budget) | defaults.epsilons(spec, budget),
         reward_clip=1 if defaults.is_arcade(spec) else None,
         center_images=large and not custom,
-        updates_per_round=_updates_per_round(config, budget, large),
-        importance_anneal_updates=math.ceil(horizon * config.samples_per_insert / config.batch_size / spec.players),
+        updates_per_round=_updates_per_round(config, budget.num_envs * ratio, large),
+        importance_anneal_updates=math.ceil(horizon * ratio / config.batch_size / spec.players),
     )
     low, high = _value_range(config, spec)
     config = config.fill(min_value=low, max_value=high)
@@ -83,9 +84,9 @@ def with_defaults(config: DQNConfig, spec: EnvironmentSpec, budget: Budget, cust
     return config
 
 
-def _updates_per_round(config: DQNConfig, budget: Budget, large: bool) -> int:
+def _updates_per_round(config: DQNConfig, samples_per_step: float, large: bool) -> int:
     """As many as one step of all environments earns. Small updates come in fours, to share their overhead."""
-    earned = int(budget.num_envs * config.samples_per_insert / config.batch_size)
+    earned = int(samples_per_step / config.batch_size)
     return max(1, min(earned, 256 // config.batch_size)) if large else max(4, min(earned, 64))
 
 

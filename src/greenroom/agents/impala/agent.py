@@ -20,7 +20,7 @@ from greenroom.core.specs import EnvironmentSpec, count_actions
 from greenroom.networks.custom import describe_output
 from greenroom.networks.sequence import SequenceNetwork
 from greenroom.networks.torsos import dense_layers
-from greenroom.replay import ConsumeOnce, QueueLimiter, Replay, Windows
+from greenroom.replay import ConsumeOnce, QueueLimiter, ReplayDesign, Windows
 
 log = logging.getLogger("greenroom")
 
@@ -60,15 +60,14 @@ class IMPALAAgent:
     def make_policy(self, network: SequenceNetwork, mode: Mode) -> IMPALAPolicy:
         return IMPALAPolicy(network, sample=mode == "train" or self.config.eval_sampling)
 
-    def make_replay(self, seed: int) -> Replay:
+    def replay_design(self) -> ReplayDesign:
         config = self.config
-        return Replay(
-            self.spec,
+        return ReplayDesign(
+            spec=self.spec,
             capacity=(config.queue_size + config.batch_size) * config.unroll_length,
             windows=Windows(steps=config.unroll_length, period=config.sequence_period),
             selector=ConsumeOnce(),
             limiter=QueueLimiter(size=config.queue_size),
-            seed=seed,
         )
 
     def make_learner(self, network: SequenceNetwork, compute: Compute, seed: int) -> IMPALALearner:

@@ -52,6 +52,7 @@ _ACME: dict[str, Any] = {
     "baseline_cost": 0.5,
     "entropy_cost": 0.01,
     "reward_clip": None,
+    "weights_every": 20,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -68,5 +69,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "reward_clip": 1,
     },
     "acme": _ACME,
-    "acme-atari": _ACME | {"learning_rate_decay": True, "entropy_cost": 0.005, "reward_clip": 1},
+    "acme-atari": _ACME
+    | {"learning_rate_decay": True, "entropy_cost": 0.005, "reward_clip": 1, "weights_every": 1_000},
 }

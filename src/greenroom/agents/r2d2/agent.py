@@ -9,7 +9,7 @@ from torch import Tensor
 from greenroom.agents import recurrent
 from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
 from greenroom.agents.exploration import Explorer
-from greenroom.agents.off_policy import make_replay
+from greenroom.agents.off_policy import replay_design
 from greenroom.agents.r2d2.config import PRESETS, R2D2Config
 from greenroom.agents.r2d2.defaults import with_defaults
 from greenroom.agents.r2d2.learner import R2D2Learner
@@ -20,7 +20,7 @@ from greenroom.core.specs import EnvironmentSpec, count_actions
 from greenroom.networks.custom import describe_output
 from greenroom.networks.heads import QHead
 from greenroom.networks.sequence import SequenceNetwork
-from greenroom.replay import Replay, Windows
+from greenroom.replay import ReplayDesign, Windows
 
 
 class R2D2Agent:
@@ -64,10 +64,10 @@ class R2D2Agent:
     def make_policy(self, network: SequenceNetwork, mode: Mode) -> R2D2Policy:
         return R2D2Policy(network, Explorer(self.config, mode, self.spec.players, self._parts.get("exploration")))
 
-    def make_replay(self, seed: int) -> Replay:
+    def replay_design(self) -> ReplayDesign:
         config = self.config
         windows = Windows(steps=config.trace_length, period=config.sequence_period, lead=config.burn_in)
-        return make_replay(self.spec, config, windows, demonstrations=self._demonstrations, seed=seed)
+        return replay_design(self.spec, config, windows, demonstrations=self._demonstrations)
 
     def make_learner(self, network: SequenceNetwork, compute: Compute, seed: int) -> R2D2Learner:
         loss, optimizer = self._parts.get("loss"), self._parts.get("optimizer")

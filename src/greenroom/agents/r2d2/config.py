@@ -45,6 +45,7 @@ _PAPER: dict[str, Any] = {
     "epsilon_mode": "ladder",
     "epsilon_decay_steps": 0,
     "eval_epsilon": 0,
+    "weights_every": 400,
 }
 _ACME = _PAPER | {
     "torso_type": "residual",
@@ -69,6 +70,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "min_replay_size": 10_000 * 20,
         "max_replay_size": 100_000 * 20,
         "samples_per_insert": 1,
+        "weights_every": 100,
         "eval_epsilon": 0.001,
     },
     "acme-tf": _PAPER

@@ -10,6 +10,7 @@ from greenroom.agents.definition import Agent, Budget, Compute, Mode
 from greenroom.core.protocols import Policy, Sink
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay import ReplayDesign
 from greenroom.runtime import seats
 
 Seating = Literal["single", "per seat", "shared"]
@@ -43,6 +44,9 @@ class Lineup:
                     name: copy.deepcopy(part) if isinstance(part, nn.Module) else part for name, part in parts.items()
                 }
                 self.agents.append(agent_type(spec, config, budget, own))
+
+    def replay_designs(self) -> dict[str, ReplayDesign]:
+        return {name: agent.replay_design() for name, agent in zip(self.names, self.agents, strict=True)}
 
     def make_networks(self, compute: Compute) -> None:
         self.networks = [agent.make_network(compute) for agent in self.agents]

@@ -1,0 +1,12 @@
+# The image that `greenroom launch vertex` runs on every node. For your own code, build on it:
+#   FROM this-image
+#   COPY . /app
+FROM python:3.11-slim
+ARG EXTRAS=ray
+COPY pyproject.toml constraints.txt README.md /opt/greenroom/
+COPY src /opt/greenroom/src
+RUN pip install --no-cache-dir --constraint /opt/greenroom/constraints.txt "/opt/greenroom[${EXTRAS}]"
+# Vertex AI mounts a GPU's driver here.
+ENV PATH=/usr/local/nvidia/bin:$PATH LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PYTHONUNBUFFERED=1
+WORKDIR /app
+ENTRYPOINT ["greenroom"]

@@ -1,0 +1,120 @@
+"""Builds a run whose actors, learner, replay and evaluator are Ray actors."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from greenroom.agents.definition import Compute
+from greenroom.api.assembly import Assembly
+from greenroom.api.plan import Plan
+from greenroom.core import machine, seeding
+from greenroom.core.errors import RunError
+from greenroom.envs.gymnasium_vector import GymnasiumVector
+from greenroom.networks.custom import load_weights
+from greenroom.replay import MixedReplay
+from greenroom.runs import files
+from greenroom.runs.trees import tensor_to_array
+from greenroom.runtime import device
+from greenroom.runtime.cluster import session, shipping
+from greenroom.runtime.cluster.messages import Lost, Weights
+from greenroom.runtime.cluster.runner import ClusterRunner
+from greenroom.runtime.cluster.team import Team
+from greenroom.runtime.episodes import make_observer
+from greenroom.runtime.interrupts import StopRequest
+from greenroom.runtime.ledger import Ledger
+
+_CPU = Compute(device=torch.device("cpu"))
+
+
+class ClusterAssembly(Assembly):
+    """It tries one environment and the networks here first, so that bad input shows before Ray starts."""
+
+    team: Team
+
+    def __init__(self, plan: Plan, stack: contextlib.ExitStack, address: str | None) -> None:
+        super().__init__(plan, stack)
+        self._address = address
+        self._initial: dict[str, Any] | None = None
+        seed = seeding.derive(self.config.seed, "globals")
+        with seeding.isolated(seed), machine.variables(self.cluster.env_vars("actor")):
+            with (
+                machine.leaving_no_children(),
+                contextlib.closing(self.source.batched(seed=seed, role="actor", limit=1)) as env,
+            ):
+                self._restricts_moves = env.reset(seed).legal is not None
+            num_envs = env.num_streams if isinstance(env, GymnasiumVector) else self.source.num_envs
+            self._lay_out(env.spec, num_envs)
+            for observer in self.blueprint.observers:
+                make_observer(observer)
+            self.lineup.make_networks(_CPU)
+        self.cluster = self.cluster.for_budget(self.blueprint.budget.horizon(env.spec), self.config.actors, num_envs)
+        device.parse(self.blueprint.device.given().get("device", "cpu"))
+
+    @property
+    def restricts_moves(self) -> bool:
+        return self._restricts_moves
+
+    def start_afresh(self) -> None:
+        lineup = self.lineup
+        with seeding.isolated(0):
+            network = _CPU.frozen_copy(lineup.networks[0]).requires_grad_(True)
+            self._check_budget(lineup.agents[0].make_learner(network, _CPU, 0))
+        self._load_initial_weights()
+        parts: dict[str, Any] = {"weights": lineup.network.state_dict()}
+        for name, design in self.designs.items():
+            if design.demonstrations and isinstance(replay := design.build(0, capacity=1), MixedReplay):
+                self._load_demonstrations(replay)
+                parts.setdefault("demonstrations", {})[name] = replay.demonstrations_state()
+        self._initial = parts
+        self._launch(parts)
+
+    def start_from(self, load: Callable[..., dict[str, Any]]) -> None:
+        self._launch(load(deferred=True))
+
+    def _launch(self, parts: dict[str, Any]) -> None:
+        given = self.cluster.given()
+        private = self._stack.enter_context(session.connected(self._address, dashboard=given.get("dashboard", False)))
+        shipment = shipping.prepare((self.blueprint, self.cluster), given.get("ship", ()), same_disk=private)
+        wants_gpu = device.repays_gpu(self.lineup.spec, bool(self.lineup.custom))
+        self.progress = self.team = team = Team(
+            self.blueprint, self.cluster, self.designs, shipment, wants_gpu=wants_gpu
+        )
+        self._stack.callback(team.dismiss, gently=True)
+        try:
+            team.start(parts)
+            self._settle_video(self._ask_evaluator("obstacle_to_video") if team.evaluator else None)
+        except Lost as error:
+            raise RunError(f"The learner or replay was lost while it started:\n{error}") from None
+        self.tuning = team.tuning
+
+    def _ask_evaluator(self, method: str, *arguments: Any) -> Any:
+        """If it fails, its successor is asked."""
+        team = self.team
+        assert team.evaluator is not None
+        while True:
+            if (life := team.evaluator.life) is None:
+                time.sleep(1)
+            else:
+                life.work = answer = life.remote.call(method, *arguments)
+                while team.evaluator.life is life:
+                    if futures.wait([answer], 1).done and not answer.exception():
+                        return answer.result()
+                    team.poll()
+                    team.supervise(collecting=False)
+            team.supervise(collecting=False)
+
+    def run(self, ledger: Ledger, stop: StopRequest) -> dict[str, Any]:
+        runner = ClusterRunner(self.team, ledger, stop, initial=self._initial, max_failures=self.cluster.max_failures)
+        summary = runner.run()
+        if runner.weights is not None:  # the user's module is trained in place here too
+            load_weights(self.lineup.network, runner.weights)
+        return summary
+
+    def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None:
+        handle = self.team.exchange.put({name: tensor_to_array(tensor) for name, tensor in weights.items()})
+        files.write_bytes(path, self._ask_evaluator("film", Weights(handle, dict.fromkeys(self.lineup.names, 0))))

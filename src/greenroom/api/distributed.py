@@ -1,0 +1,157 @@
+"""A run with actors that goes on in the background, under the caller's control."""
+
+import contextlib
+import signal
+import threading
+from concurrent import futures
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+
+from greenroom.api.run import Run, TrainResult
+from greenroom.api.training import PathLike, open_run
+from greenroom.core.errors import InputError, RunError
+from greenroom.core.settings import AUTO, Count, Settings, check
+from greenroom.runtime.cluster.messages import Lost, Report
+from greenroom.runtime.interrupts import StopRequest
+
+if TYPE_CHECKING:
+    from greenroom.runtime.cluster.team import Team
+
+
+class DistributedProgram:
+    """Takes the arguments of `train`, and writes the same run folder. Leaving its `with` block stops it."""
+
+    def __init__(
+        self,
+        agent: Any,
+        env: Any = AUTO,
+        *,
+        actors: int = 1,
+        dir: PathLike | None = None,
+        config: PathLike | Settings | None = None,
+        resume: bool = False,
+        **settings: Any,
+    ) -> None:
+        settings["actors"] = check("actors", actors, Count)
+        self._opening = open_run(agent, env, dir, config, resume, settings)
+        self._stop = StopRequest()
+        self._result: futures.Future[TrainResult] = futures.Future()
+        self._started: Team | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._started:
+            self.stop()
+
+    def start(self, *, paused: bool = False) -> Self:
+        """Returns once the learner and replay are up. With `paused`, actors collect until the limiter stops them."""
+        if self._started:
+            raise InputError(
+                "This program has been started already. To go on with its run, build one with resume=True."
+            )
+        stack = contextlib.ExitStack()
+        run = stack.enter_context(self._opening)
+        self._started = run.assembly.team  # type: ignore[attr-defined]
+        self._team.paused = paused
+        if paused:
+            self._ask("allow", 0)
+        threading.Thread(target=self._execute, args=(run, stack), name="greenroom-program", daemon=True).start()
+        return self
+
+    def _execute(self, run: Run, stack: contextlib.ExitStack) -> None:
+        try:
+            with stack:
+                result = run.execute(self._stop)
+                self._final_weights = run.assembly.lineup.network.state_dict()
+        except BaseException as error:
+            self._result.set_exception(error)
+        else:
+            self._result.set_result(result)
+
+    @property
+    def _team(self) -> "Team":
+        if self._started is None:
+            raise InputError("This program is not running. Call start() first.")
+        return self._started
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        team = self._team
+        with team.lifeline:
+            if team.at_work:
+                with contextlib.suppress(Lost):
+                    return team.ask(method, *arguments)
+                raise RunError("The learner or replay was lost, and the run is going back to its last checkpoint.")
+        self._result.result()  # raises whatever ended it
+        raise RunError("This program has ended.")
+
+    def _now(self) -> Report:
+        with contextlib.suppress(RunError):
+            return self._ask("peek")
+        if self._result.done():
+            self._result.result()
+        return self._team.report
+
+    @property
+    def name(self) -> str:
+        """What `attach` takes."""
+        return self._team.name
+
+    @property
+    def env_steps(self) -> int:
+        return self._now().env_steps
+
+    @property
+    def episodes(self) -> int:
+        return self._now().episodes
+
+    @property
+    def updates(self) -> int:
+        return self._now().updates
+
+    def pause(self) -> None:
+        """Returns once the learner has finished the batches that it holds."""
+        self._team.paused = True
+        self._await_updates(self._ask("allow", 0))
+
+    def unpause(self) -> None:
+        self._team.paused = False
+        self._ask("allow", None)
+
+    def step(self, updates: int = 1) -> None:
+        """Has the paused learner make exactly this many updates, and waits for them and for the data they need."""
+        if not self._team.paused:
+            raise InputError("Only a paused learner can be stepped. Call pause(), or start(paused=True).")
+        self._await_updates(self._ask("allow", check("updates", updates, Count)))
+
+    def _await_updates(self, total: int) -> None:
+        restarts = self._team.starts
+        while not self._result.done() and self._team.starts == restarts:
+            if (report := self._now()).updates >= total and report.settled:
+                return
+            futures.wait([self._result], 0.005)
+        if self._team.starts != restarts:
+            raise RunError("The learner or replay was lost, and the run has gone back to its last checkpoint.")
+        if (made := self._result.result().updates) < total:
+            raise RunError(f"The run ended after {made:,} updates, and {total:,} were asked for. Give it more steps.")
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """A copy of the newest that the learner has published. They are current after `step` and `pause`."""
+        with self._team.lifeline:
+            if self._team.at_work:
+                return self._team.tensors(self._team.ask("weights"))
+        self._result.result()
+        return {name: tensor.clone() for name, tensor in self._final_weights.items()}
+
+    def wait(self, timeout: float | None = None) -> TrainResult:
+        """Until the run has spent its budget. Raises whatever ended it, or TimeoutError."""
+        if self._team.paused and not self._result.done() and self._stop.signal is None:
+            raise InputError("The learner is paused, so the run would never end. Call unpause() or stop().")
+        return self._result.result(timeout)
+
+    def stop(self) -> TrainResult:
+        """Writes a checkpoint, and ends every process that the run started."""
+        self._stop.signal = self._stop.signal or signal.SIGTERM
+        return self.wait()

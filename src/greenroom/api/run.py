@@ -1,0 +1,99 @@
+"""A run that is assembled and holds its folder, from its first step to its closing video."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from greenroom.api.assembly import Assembly
+from greenroom.core.errors import RunError
+from greenroom.core.spec_json import spec_to_json
+from greenroom.runs import files, snapshots
+from greenroom.runs.curves import draw_curves
+from greenroom.runs.folder import RunFolder
+from greenroom.runs.logs import RunLogs
+from greenroom.runs.progress import ProgressDisplay
+from greenroom.runtime import device
+from greenroom.runtime.interrupts import StopRequest
+from greenroom.runtime.ledger import Ledger
+from greenroom.runtime.reporter import Reporter
+
+log = logging.getLogger("greenroom")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    dir: Path
+    env_steps: int
+    episodes: int
+    updates: int
+    wall_seconds: float
+    best_score: float | None  # the best evaluation's `best_metric`
+    curves: Path | None
+    video: Path | None
+
+
+@dataclass(frozen=True)
+class Run:
+    assembly: Assembly
+    folder: RunFolder
+    keeper: snapshots.SnapshotKeeper
+    record: dict[str, Any]  # what run.json holds
+    state: dict[str, Any] | None  # the "runner" part of the checkpoint that it continues from
+
+    def execute(self, stop: StopRequest) -> TrainResult:
+        assembly, folder, config = self.assembly, self.folder, self.assembly.config
+        try:
+            summary = self._train(stop)
+            if config.curves:
+                draw_curves(folder.logs, folder.curves, f"{assembly.plan.agent.name} on {assembly.source.name}")
+            video = self._film_best() if config.video and stop.signal is None else None
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            advice = f"Make room, then run: {folder.command('resume')}" if assembly.progress.env_steps else "Make room."
+            raise RunError(f"Cannot write to {folder.path}: {error.strerror}. {advice}") from error
+        if stop.signal is not None:
+            log.warning("Stopped with a checkpoint. To continue: %s", folder.command("resume"))
+        elif not summary["updates"]:
+            log.warning("The run ended before its first update, so nothing was learned. Give it a larger budget.")
+        return TrainResult(
+            dir=folder.path,
+            **{name: summary[name] for name in ("env_steps", "episodes", "updates", "wall_seconds")},
+            best_score=summary["best"] and summary["best"]["value"],
+            curves=folder.curves if config.curves else None,
+            video=video,
+        )
+
+    def _train(self, stop: StopRequest) -> dict[str, Any]:
+        assembly, folder, state = self.assembly, self.folder, self.state
+        config, settings = assembly.config, assembly.settings()
+        with stop, contextlib.ExitStack() as stack:
+            loggers = assembly.make_loggers(folder.path)
+            folder.write_settings(settings, self.record | {"machine": device.fingerprint()})
+            logs = stack.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
+            log.info("Training %s on %s, in %s", assembly.plan.agent.name, assembly.source.name, folder.path)
+            display = ProgressDisplay(config.steps) if config.progress else None
+            if display:
+                stack.callback(display.close)
+            ledger = Ledger(
+                assembly.progress,
+                config,
+                folder=folder,
+                reporter=Reporter(assembly.progress, folder, logs, self.keeper, display, state),
+                keeper=self.keeper,
+                describe=assembly.describe,
+                identity={"settings": settings, "spec": spec_to_json(assembly.lineup.spec)},
+                state=state,
+            )
+            return assembly.run(ledger, stop)
+
+    def _film_best(self) -> Path | None:
+        weights = snapshots.read(snapshots.find(self.folder.path, "best")).weights
+        try:
+            self.assembly.film(path := self.folder.videos / "best.mp4", weights)
+        except Exception as error:  # the user's renderer; the run itself is complete and saved
+            log.warning("There is no video: %s: %s", type(error).__name__, error)
+            return None
+        return path

@@ -1,0 +1,130 @@
+"""`greenroom launch`: flags, then `--`, then the command that the job runs."""
+
+import os
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from greenroom.cli.flags import Parser, add_settings
+from greenroom.core.errors import InputError, import_extra, unknown
+from greenroom.core.settings import Count, Positive, check
+from greenroom.launch import layout, node, slurm, vertex
+
+_HELP = """\
+usage: greenroom launch slurm|vertex|node [flags] -- train AGENT --env ENV --actors N ...
+       greenroom launch slurm|vertex|node [flags] -- SCRIPT.py ...
+
+  slurm    submit a batch job
+  vertex   submit a Vertex AI CustomJob
+  node     what each node of such a job runs: it forms the Ray cluster, and the first node runs the command"""
+
+
+def launch(arguments: list[str]) -> int:
+    targets = {"slurm": _slurm, "vertex": _vertex, "node": _node}
+    target, *rest = arguments or ["--help"]
+    if target in ("-h", "--help"):
+        print(_HELP)
+        return 0
+    if target not in targets:
+        raise unknown("launch target", target, targets)
+    split = rest.index("--") if "--" in rest else len(rest)
+    parser = Parser(f"greenroom launch {target}", "After the flags come -- and `train ...`, or your own script.")
+    parser.add_argument("--port", help="of the head, for finding each other (default: from the scheduler)")
+    parser.add_argument("--patience", metavar="SECONDS", help="for which a node waits for another (default: 900)")
+    return targets[target](parser, rest[:split], rest[split + 1 :])
+
+
+def _read(parser: Parser, flags: list[str], command: list[str]) -> dict[str, Any]:
+    values = parser.read(flags)
+    if not command:
+        raise InputError(f"Say what the job runs, as in `{parser.prog} -- train dqn --env CartPole-v1 --actors 8`.")
+    if check("port", values.get("port", 1), Count) > 65535:
+        raise InputError(f"Bad value {values['port']!r} for port: it must be below 65536.")
+    check("patience", values.get("patience", 1), Positive)
+    return values
+
+
+def _passed_on(values: dict[str, Any]) -> list[str]:
+    return [f"--{name}={values[name]}" for name in ("port", "patience") if name in values]
+
+
+def _node(parser: Parser, flags: list[str], command: list[str]) -> int:
+    parser.add_argument("--own-replay-node", action="store_true", help="under Slurm, the second node is for replay")
+    values = _read(parser, flags, command)
+    import_extra("ray", "ray", "A job's node")
+    port = check("port", values.get("port"), Count | None)
+    place = layout.read(os.environ, port=port, own_replay_node="own_replay_node" in values)
+    runner = [sys.executable, "-m", "greenroom"] if command[0] in ("train", "resume") else []
+    runner = [sys.executable] if command[0].endswith(".py") else runner
+    return node.run(place, [*runner, *command], patience=check("patience", values.get("patience", 900), Positive))
+
+
+def _training(command: list[str], nodes: int) -> dict[str, Any] | None:
+    """The settings of a `train` command, so that a mistake shows before the job has queued."""
+    if command[0] != "train":
+        return None
+    from greenroom.cli import commands  # loads torch
+
+    settings = commands.checked_training(command[1:])
+    if nodes > 1 and not settings["actors"]:
+        raise InputError(f"The job has {nodes} nodes, but without --actors N the run would use only the first.")
+    return settings
+
+
+def _new_name(job_name: str) -> str:
+    plain = "".join(each if each.isalnum() else "-" for each in job_name)
+    return f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def _continuing(command: list[str], folder: str, settings: dict[str, Any]) -> list[str]:
+    """A job that is started again must go on where it was."""
+    named = [] if settings.get("dir") == folder else [f"--dir={folder}"]
+    return [*command, *named, *([] if settings.get("resume") else ["--resume"])]
+
+
+def _slurm(parser: Parser, flags: list[str], command: list[str]) -> int:
+    parser.add_argument("--dry-run", action="store_true", help="print the script, and submit nothing")
+    parser.add_argument("--sbatch", action="append", metavar="OPTION", help="any other, as in --sbatch=--qos=long")
+    parser.add_argument("--setup", action="append", metavar="LINE", help="shell to run first, as in 'module load cuda'")
+    add_settings(parser, "the job", slurm.SlurmConfig)
+    values = _read(parser, flags, command)
+    config, own = slurm.SlurmConfig.pick(values), []
+    if settings := _training(command, config.nodes):
+        folder = str(settings.get("dir") or f"runs/{_new_name(config.job_name)}")
+        if Path(folder, "run.json").expanduser().exists() and not settings.get("resume"):
+            raise InputError(f"{folder} holds a run already. Continue it with --resume, or choose another --dir.")
+        if settings.get("replay_node") == "own":
+            if config.nodes < 2:
+                raise InputError("replay_node=own needs a node besides the learner's. Raise --nodes.")
+            own = ["--own-replay-node"]
+        command = _continuing(command, folder, settings)
+    arguments = [*_passed_on(values), *own, "--", *command]
+    script = slurm.script(config, arguments, options=values.get("sbatch", ()), setup=values.get("setup", ()))
+    if "dry_run" in values:
+        print(script, end="")
+    else:
+        print(f"Submitted job {slurm.submit(script)}." + (f" Its run folder is {folder}" if settings else ""))
+    return 0
+
+
+def _vertex(parser: Parser, flags: list[str], command: list[str]) -> int:
+    parser.add_argument("--dry-run", action="store_true", help="print the job as JSON, and submit nothing")
+    add_settings(parser, "the job", vertex.VertexConfig)
+    values = _read(parser, flags, command)
+    config = vertex.VertexConfig.pick(values)
+    nodes = 1 + config.actor_nodes + bool(config.replay_machine) + bool(config.evaluator_machine)
+    if settings := _training(command, nodes):
+        if not (settings.get("dir") or config.bucket):
+            raise InputError("The run folder must be in a bucket. Give --bucket gs://BUCKET/PATH.")
+        if settings.get("replay_node") == "own" and not config.replay_machine:
+            raise InputError("replay_node=own needs a --replay-machine.")
+        folder = settings.get("dir") or f"{vertex.mounted(str(config.bucket))}/{_new_name(config.job_name)}"
+        command = _continuing(command, folder := vertex.mounted(str(folder)), settings)
+    job = vertex.job(config, [*_passed_on(values), "--", *command])
+    if "dry_run" in values:
+        print(vertex.as_json(job))
+    else:
+        print(f"Submitted {vertex.submit(config, job)}." + (f" Its run folder is {folder}" if settings else ""))
+    return 0

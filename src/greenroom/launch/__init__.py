@@ -1,0 +1,1 @@
+"""Starts a run as a Slurm or Vertex AI job, and forms the Ray cluster inside it."""

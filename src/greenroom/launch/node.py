@@ -1,0 +1,135 @@
+"""The program that every node of a job runs. The head runs the command once all have joined, and they end with it."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from greenroom.core import machine
+from greenroom.core.errors import InputError, RunError
+from greenroom.launch import rendezvous
+from greenroom.launch.layout import Layout
+from greenroom.runtime.cluster.node import RayNode
+from greenroom.runtime.cluster.placement import POOL
+
+log = logging.getLogger("greenroom")
+
+_ASK_EVERY_SECONDS = 0.5
+_GRACE_SECONDS = 10  # for the others to hear of the end, or for a head that refuses connections to come back
+
+
+class _Signals:
+    """Notes SIGINT and SIGTERM for the rest of this process's life, and passes them on."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self.since = float("inf")
+        self.listener: Callable[[int], None] = lambda _: None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.number, self.since = number, min(self.since, time.monotonic())
+        self.listener(number)
+
+    def wait_for(self, condition: Callable[[], object], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            if self.number is not None:
+                raise SystemExit(128 + self.number)
+            time.sleep(0.05)
+        return bool(condition())
+
+
+def run(layout: Layout, command: Sequence[str], *, patience: float) -> int:
+    """Returns the exit status. `patience` is the seconds for which a node waits for another."""
+    if not (token := os.environ.get("RAY_AUTH_TOKEN")):
+        raise InputError("RAY_AUTH_TOKEN is not set. Give every node of the job the same secret in it.")
+    resources = {POOL + role: 1.0 for role in layout.roles}
+    if layout.rank:
+        return _work(layout, token, resources, patience)
+    signals, others = _Signals(), set(range(1, len(layout.pools)))
+    with contextlib.ExitStack() as stack:
+        ip, desk = "127.0.0.1", None
+        if others:
+            desk = stack.enter_context(contextlib.closing(rendezvous.Desk(layout, token)))
+            stack.callback(_dismiss, desk)
+            _require_nodes(layout, signals.wait_for(lambda: desk.ip, patience), others, patience)
+            ip = str(desk.ip)
+        node = stack.enter_context(contextlib.closing(RayNode(ip, resources=resources)))
+        address = str(node.await_start()["address"])
+        if desk:
+            desk.news = rendezvous.News(address)
+            joined = signals.wait_for(lambda: desk.joined >= others, patience)
+            _require_nodes(layout, joined, others - desk.joined, patience)
+            stack.callback(_dismiss, desk)  # before Ray's head goes, or they would try to join it again
+        log.info("The cluster's %d nodes are up, with Ray at %s.", len(layout.pools), address)
+        return _run_command(command, address, signals, desk)
+
+
+def _require_nodes(layout: Layout, came: bool, missing: set[int], patience: float) -> None:
+    if not came:
+        names = ", ".join(f"{rank} ({layout.pools[rank]})" for rank in sorted(missing))
+        raise RunError(f"These nodes did not join through {layout.head}:{layout.port} in {patience:g} s: {names}.")
+
+
+def _run_command(command: Sequence[str], address: str, signals: _Signals, desk: rendezvous.Desk | None) -> int:
+    try:
+        process = subprocess.Popen(
+            command, env=os.environ | {"RAY_ADDRESS": address}, preexec_fn=machine.end_with_parent
+        )
+    except OSError as error:
+        raise InputError(f"Cannot run {command[0]}: {error.strerror}.") from None
+
+    def pass_on(number: int) -> None:
+        process.send_signal(number)
+        if desk:
+            desk.news = desk.news._replace(stopping=True)
+
+    signals.listener = pass_on
+    status = process.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _dismiss(desk: rendezvous.Desk) -> None:
+    if not desk.news.over:
+        desk.news, deadline = rendezvous.News(over=True), time.monotonic() + _GRACE_SECONDS
+        while not desk.dismissed >= desk.joined and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _work(layout: Layout, token: str, resources: dict[str, float], patience: float) -> int:
+    """Keeps a Ray node in the cluster, joining again whenever Ray has given it up for dead."""
+    signals, node, news = _Signals(), None, None
+    heard_at = time.monotonic()
+    try:
+        # A scheduler signals all nodes at once, and the head's last checkpoint may need this one.
+        while (
+            time.monotonic() - signals.since < 3 * _ASK_EVERY_SECONDS or not signals.number or (news and news.stopping)
+        ):
+            try:
+                news, ip = rendezvous.ask(layout, token, joined=node is not None and node.alive)
+            except OSError as error:
+                gone = news is not None and isinstance(error, ConnectionRefusedError)
+                if time.monotonic() - heard_at > (_GRACE_SECONDS if gone else patience):
+                    raise RunError(f"The head at {layout.head}:{layout.port} does not answer: {error}.") from None
+            else:
+                if news.over:
+                    return 0
+                if news.address and not (node and node.alive):
+                    if node:
+                        node.close()
+                        log.warning("Node %d lost its place in the cluster, and joins again.", layout.rank)
+                    node = RayNode(ip, head=news.address, resources=resources)
+                    with contextlib.suppress(RunError):  # the link may have been cut again
+                        node.await_start()
+                heard_at = time.monotonic()
+            time.sleep(_ASK_EVERY_SECONDS)
+        return 128 + signals.number
+    finally:
+        if node:
+            node.close()

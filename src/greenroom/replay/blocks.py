@@ -1,0 +1,115 @@
+"""Rows as replay stores them. They are encoded where they are collected, which may be another process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import lz4.block
+import numpy as np
+
+from greenroom.core import nest
+from greenroom.core.errors import InputError
+from greenroom.core.rows import Extras, Rows
+from greenroom.core.specs import EnvironmentSpec, image_layout
+from greenroom.replay.frames import FrameCodec
+from greenroom.replay.layout import STATE, Windows
+
+EXTRA = "extras/"
+
+
+def require_same_columns(names: Any, others: Any) -> None:
+    if changed := set(names).symmetric_difference(others):
+        raise InputError(f"Either every step or none must come with {', '.join(sorted(changed))}.")
+
+
+@dataclass(slots=True)
+class Block:
+    """N rows of any streams, each stream's in order."""
+
+    stream: np.ndarray  # [N]
+    first: np.ndarray  # [N]
+    columns: dict[str, np.ndarray]  # [N, ...]
+    frames: dict[str, list[bytes]]  # compressed images and recurrent states, one per row
+    frame_bytes: dict[str, int]  # what each of those takes per row before compression
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.columns, *self.frames]
+
+    @property
+    def steps(self) -> int:
+        return len(self.first) - int(np.count_nonzero(self.first))
+
+    def head(self, rows: int) -> "Block":
+        columns = {name: each[:rows] for name, each in self.columns.items()}
+        frames = {name: each[:rows] for name, each in self.frames.items()}
+        return Block(self.stream[:rows], self.first[:rows], columns, frames, self.frame_bytes)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Block"]) -> "Block":
+        for part in parts:
+            require_same_columns(part.names, parts[0].names)
+        return cls(
+            np.concatenate([part.stream for part in parts]),
+            np.concatenate([part.first for part in parts]),
+            {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
+            {name: [frame for part in parts for frame in part.frames[name]] for name in parts[0].frames},
+            parts[0].frame_bytes,
+        )
+
+
+class Encoder:
+    """It must see every row of its streams. A block shares no array with the rows that it was made from."""
+
+    def __init__(self, spec: EnvironmentSpec, windows: Windows) -> None:
+        self._windows = windows
+        self.leaves = {f"observation/{i}": leaf for i, leaf in enumerate(nest.leaves(spec.observations))}
+        self.codecs = {
+            name: FrameCodec(leaf, nest.label("observation", path))
+            for (name, leaf), path in zip(self.leaves.items(), nest.paths(spec.observations), strict=True)
+            if image_layout(leaf)
+        }
+        # Networks read float32, so wider floats would only cost memory.
+        self.dtypes = {
+            name: np.float32 if leaf.dtype == np.float64 and name not in self.codecs else leaf.dtype
+            for name, leaf in self.leaves.items()
+        }
+        self.stacked = max((codec.depth for codec in self.codecs.values()), default=1) - 1
+        # The rows before its start that an item needs: older frames, or the action before a sequence.
+        self.history = windows.lead + max(self.stacked, windows.period is not None)
+        self._steps: dict[int, int] = {}  # by stream: the step of its newest row, while an episode is open
+
+    def encode(self, rows: Rows, action: np.ndarray, extras: Extras) -> Block:
+        columns = {"action": action.copy(), "last": rows.last.copy()}
+        columns |= {"reward": rows.reward.astype(np.float32), "discount": rows.discount.astype(np.float32)}
+        columns |= {EXTRA + name: value.copy() for name, value in extras.items() if name != STATE}
+        if rows.legal is not None:
+            columns["legal"] = rows.legal.copy()
+        frames = {}
+        for (name, dtype), leaf in zip(self.dtypes.items(), nest.leaves(rows.observation), strict=True):
+            if name in self.codecs:
+                frames[name] = self.codecs[name].compress(leaf.astype(dtype, copy=False), rows.stream, rows.first)
+            else:
+                columns[name] = leaf.astype(dtype)
+        frame_bytes = {name: codec.frame_bytes for name, codec in self.codecs.items()}
+        if STATE in extras:
+            frame_bytes[STATE] = extras[STATE][0].nbytes // (self._windows.period or 1)
+            frames[STATE] = self._states(rows, extras[STATE])
+        return Block(rows.stream.copy(), rows.first.copy(), columns, frames, frame_bytes)
+
+    def _states(self, rows: Rows, states: np.ndarray) -> list[bytes]:
+        """Only a row that begins an item keeps its state."""
+        kept = []
+        for row, (stream, first, last) in enumerate(zip(rows.stream.tolist(), rows.first, rows.last, strict=True)):
+            before = self._steps.pop(stream, -1)
+            step = 0 if first else before + 1
+            if not last:
+                self._steps[stream] = step
+            kept.append(lz4.block.compress(states[row].tobytes()) if self._windows.begins_item(step) else b"")
+        return kept
+
+    def continue_from(self, steps: dict[int, int]) -> None:
+        """Takes the step that each open episode has reached, and forgets all else."""
+        self._steps = steps
+        for codec in self.codecs.values():
+            codec.forget_streams()

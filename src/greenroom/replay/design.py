@@ -1,0 +1,65 @@
+"""Says what replay an agent needs, so that a runner can check it here and build it elsewhere."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from greenroom.core.errors import InputError
+from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay.blocks import Encoder
+from greenroom.replay.layout import Windows
+from greenroom.replay.limiter import RateLimiter
+from greenroom.replay.mixed import MixedReplay
+from greenroom.replay.replay import Replay
+from greenroom.replay.selectors import Selector
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayDesign:
+    spec: EnvironmentSpec
+    capacity: int
+    windows: Windows
+    selector: Selector  # this and the limiter stay unused: each replay gets copies
+    limiter: RateLimiter
+    demonstrations: bool = False
+    demonstration_ratio: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.limiter.min_size > self.capacity:
+            raise InputError(
+                f"Learning would never start: min_replay_size={self.limiter.min_size:,} exceeds "
+                f"max_replay_size={self.capacity:,}. Lower the first or raise the second."
+            )
+
+    def build(self, seed: int, capacity: int | None = None) -> Replay:
+        options: dict[str, Any] = {"capacity": capacity or self.capacity, "windows": self.windows, "seed": seed}
+        options |= copy.deepcopy({"selector": self.selector, "limiter": self.limiter})
+        if self.demonstrations:
+            return MixedReplay(self.spec, ratio=self.demonstration_ratio, **options)
+        return Replay(self.spec, **options)
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.spec, self.windows)
+
+    def require_streams(self, num_streams: int) -> None:
+        """Refuses a capacity that would evict the start of each window before its end arrived."""
+        needed = num_streams * (self.windows.steps + 1 + self.encoder().history)
+        if self.capacity < needed and not self.selector.consumes:
+            raise InputError(
+                f"max_replay_size={self.capacity:,} cannot hold one window from each of {num_streams} "
+                f"environments. Raise it to at least {needed:,}."
+            )
+
+    def require_limiter(self) -> None:
+        if self.limiter.samples_per_insert is None:
+            raise InputError(
+                "samples_per_insert=none lets actors and learner each run at their own pace, so it needs actors of 1 "
+                "or more. In one process, give it a number."
+            )
+
+    def steps_before_first_update(self, round_size: int, num_streams: int) -> tuple[int, int]:
+        """If every window were complete at once, and at most. Episodes that end publish their items sooner."""
+        ratio = self.limiter.samples_per_insert
+        least = self.limiter.min_size + (math.ceil(round_size / ratio) if ratio else 1) * (self.windows.period or 1)
+        return least, least + self.windows.steps * num_streams

@@ -1,0 +1,89 @@
+"""Moves a replay's state between processes a chunk at a time, and no chunk that the other side has saved already."""
+
+import copy
+import io
+import pickle
+import uuid
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from greenroom.core.sealed import Chunk, Deferred, Sealed
+from greenroom.runtime.cluster.messages import Remote
+
+
+def _dumps(state: Any, name: Callable[[Any], str]) -> bytes:
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> str | None:
+            return name(value) if isinstance(value, Chunk) else None
+
+    Pickler(buffer := io.BytesIO()).dump(state)
+    return buffer.getvalue()
+
+
+def _loads(data: bytes, find: Callable[[str], Chunk]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: str) -> Chunk:
+            return find(key)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+class Shelf:
+    """The exchange's side. A chunk's key is its digest if it came from a checkpoint."""
+
+    def __init__(self) -> None:
+        self._keys = weakref.WeakKeyDictionary[Sealed, str]()
+        self._kept: dict[str, Sealed] = {}  # so that eviction spares what a checkpoint still needs
+
+    def receive(self, chunk: Sealed) -> None:
+        own = Sealed(copy.deepcopy(chunk.arrays))  # or it would pin the object store
+        self._kept[str(chunk.digest)], self._keys[own] = own, str(chunk.digest)
+
+    def unpack(self, data: bytes) -> Any:
+        kept, self._kept = self._kept, {}
+        return _loads(data, kept.__getitem__)
+
+    def pack(self, state: Any) -> bytes:
+        def keep(chunk: Sealed) -> str:
+            self._kept[key := self._keys.setdefault(chunk, uuid.uuid4().hex)] = chunk
+            return key
+
+        return _dumps(state, keep)
+
+    def lend(self, key: str) -> Sealed:
+        return self._kept[key]
+
+    def release(self) -> None:
+        self._kept = {}
+
+
+class Porter:
+    """The run folder's side."""
+
+    def __init__(self, exchange: Remote) -> None:
+        self._exchange = exchange
+        self._known: dict[str, Deferred] = {}
+
+    def _deferred(self, key: str, digest: str | None = None) -> Deferred:
+        return Deferred(partial(self._fetch, key), digest)
+
+    def _fetch(self, key: str) -> Sealed:
+        return self._exchange.call("give_chunk", key).result()
+
+    def send(self, state: Any) -> bytes:
+        """Sends the chunks of a state, and returns the rest of it for `Shelf.unpack`."""
+
+        def send_chunk(chunk: Chunk) -> str:
+            key = chunk.digest or uuid.uuid4().hex
+            arrays = (chunk.fetch() if isinstance(chunk, Deferred) else chunk).arrays
+            self._exchange.call("take_chunk", Sealed(arrays, key)).result()
+            self._known[key] = self._deferred(key, chunk.digest)
+            return key
+
+        return _dumps(state, send_chunk)
+
+    def unpack(self, data: bytes) -> Any:
+        before, self._known = self._known, {}
+        return _loads(data, lambda key: self._known.setdefault(key, before.get(key) or self._deferred(key)))

@@ -1,0 +1,107 @@
+"""The role that updates the networks, from batches that are on their way while it works on the last."""
+
+import copy
+import pickle
+import time
+from concurrent import futures
+from typing import Any
+
+import torch
+
+from greenroom.core import machine, nest, seeding
+from greenroom.core.rows import Batch
+from greenroom.networks.custom import load_weights
+from greenroom.runs import trees
+from greenroom.runs.snapshots import require_finite
+from greenroom.runtime import device
+from greenroom.runtime.blueprint import Blueprint
+from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.cluster.messages import Appetite, Bulletin, Grant, Receipt, Remote, Weights
+from greenroom.runtime.config import DeviceConfig
+from greenroom.runtime.feed import Transfer
+from greenroom.runtime.learn import Trainer
+
+_BATCHES_IN_FLIGHT = 3
+_PUBLISHING_SHARE = 0.05  # of the learner's time, at most
+
+
+def pack(state: Any) -> bytes:
+    """In a form that a machine without the sender's GPU can read."""
+    return pickle.dumps(trees.split(state, lambda _: ""))
+
+
+def unpack(data: bytes) -> Any:
+    skeleton, arrays = pickle.loads(data)
+    return trees.join(skeleton, arrays, None)
+
+
+class LearnerRole:
+    def __init__(self, blueprint: Blueprint, config: ClusterConfig, exchange: Remote, wanted: DeviceConfig) -> None:
+        seeding.seed_globals(blueprint.seed("learner globals"))
+        self._lineup = lineup = blueprint.lineup()
+        self._tuning = device.tune(wanted, blueprint.spec, custom_network=bool(lineup.custom))
+        torch.set_num_threads(self._tuning.threads)
+        machine.keep_freed_memory()
+        compute = device.compute_for(self._tuning)
+        lineup.make_networks(compute)
+        self._trainers = {name: Trainer(each) for name, each in blueprint.learners(lineup, compute).items()}
+        self._exchange, self._transfer = exchange, Transfer(compute.device)
+        self._published_at, self._waited, self._publishing_seconds = time.monotonic(), 0.0, 0.0
+
+    def load(self, packed: bytes) -> tuple[DeviceConfig, dict[str, Appetite], Bulletin]:
+        """Takes a checkpoint's parts, or else the initial "weights"."""
+        parts = unpack(packed)
+        if "weights" in parts:
+            load_weights(self._lineup.network, parts["weights"])
+        else:
+            for name, trainer in self._trainers.items():
+                trainer.load_state_dict(parts["learners"][name])
+                trainer.take_sums()
+            seeding.restore_globals(parts["generators"])
+        learners = {name: trainer.learner for name, trainer in self._trainers.items()}
+        appetites = {k: Appetite(v.batch_size, v.updates_per_round, v.pretrain_updates) for k, v in learners.items()}
+        return self._tuning, appetites, self._bulletin()
+
+    def parts(self) -> bytes:
+        """Another thread calls this, once the exchange has seen `run` settle."""
+        learners = {name: trainer.state_dict() for name, trainer in self._trainers.items()}
+        return pack({"learners": learners, "generators": seeding.global_state()})
+
+    def _bulletin(self) -> Bulletin:
+        started, cpu_before = time.monotonic(), time.thread_time()
+        require_finite(state := self._lineup.network.state_dict())
+        handle = self._exchange.put({name: trees.tensor_to_array(tensor) for name, tensor in state.items()})
+        weights = Weights(handle, {name: trainer.updates for name, trainer in self._trainers.items()})
+        sums = {name: trainer.take_sums() for name, trainer in self._trainers.items()}
+        bulletin = Bulletin(weights, sums, started - self._published_at, self._waited)
+        self._published_at, self._waited = started, 0.0
+        self._publishing_seconds = time.thread_time() - cpu_before
+        return bulletin
+
+    def _request(self, receipt: Receipt | None) -> tuple[Grant, Batch]:
+        grant = self._exchange.call("batch", receipt).result()
+        return grant, self._transfer.begin(nest.apply(copy.copy, grant.columns))
+
+    def run(self) -> None:
+        """Until its process is ended."""
+        readers = futures.ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "greenroom-prefetch")
+        coming = [readers.submit(self._request, None) for _ in range(_BATCHES_IN_FLIGHT)]
+        unpublished, publishing = False, None
+        self._published_at = time.monotonic()
+        while True:
+            started = time.monotonic()
+            until_due = self._published_at + self._publishing_seconds / _PUBLISHING_SHARE - started
+            if unpublished and until_due <= 0:
+                if publishing is not None:
+                    publishing.result()  # so that they arrive in order
+                unpublished, publishing = False, self._exchange.call("publish", self._bulletin())
+                continue
+            done, _ = futures.wait(coming, until_due if unpublished else None, futures.FIRST_COMPLETED)
+            self._waited += time.monotonic() - started
+            if done:
+                coming.remove(oldest := min(done, key=coming.index))
+                grant, batch = oldest.result()
+                self._transfer.finish(batch)
+                priorities = self._trainers[grant.name].update(batch, grant.queue_depth)
+                coming.append(readers.submit(self._request, Receipt(grant.name, grant.ids, priorities)))
+                unpublished = True

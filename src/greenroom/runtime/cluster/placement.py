@@ -1,0 +1,111 @@
+"""Chooses a node for each role, and refuses what the cluster could never hold."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from greenroom.core.errors import InputError
+
+POOL = "greenroom_"
+"""With a role's name, a resource that marks the nodes of that role's pool."""
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    address: str
+    total: dict[str, float]
+    free: dict[str, float]  # when it was first seen, which is before this run took any
+    claims: list["Claim"] = field(default_factory=list)
+
+    def holds(self, request: dict[str, float], of: dict[str, float]) -> bool:
+        taken: Counter[str] = Counter()
+        for claim in self.claims:
+            taken.update(claim.resources)
+        return all(taken[name] + amount <= of.get(name, 0) + 1e-9 for name, amount in request.items() if amount)
+
+    @property
+    def cores(self) -> int:
+        return max(1, int(self.total.get("CPU", 0)))
+
+    @property
+    def busy_roles(self) -> int:
+        return sum(claim.role in ("actor", "learner") for claim in self.claims)
+
+
+@dataclass(eq=False)
+class Claim:
+    role: str
+    node: Node
+    resources: dict[str, float]
+
+    def release(self) -> None:
+        self.node.claims.remove(self)
+
+
+def _listing(amounts: dict[str, float]) -> str:
+    shown = {name: amount for name, amount in amounts.items() if not name.startswith(("node:", POOL, "object_store"))}
+    return ", ".join(f"{name}={amount:g}" for name, amount in sorted(shown.items()))
+
+
+class Placement:
+    def __init__(self, nodes: list[Node], home: str, replay_node: str | None) -> None:
+        """`home` is the id of the node that holds the run folder."""
+        self._nodes, self._home, self._replay_node = {node.id: node for node in nodes}, home, replay_node
+
+    def update(self, alive: list[Node]) -> None:
+        self._nodes = {node.id: self._nodes.get(node.id, node) for node in alive}
+
+    def _pool(self, role: str) -> list[Node]:
+        return [node for node in self._nodes.values() if POOL + role in node.total]
+
+    def _holding(self, role: str) -> list[Node]:
+        return [node for node in self._nodes.values() if any(claim.role == role for claim in node.claims)]
+
+    def candidates(self, role: str) -> list[Node]:
+        """A role whose pool has no node left goes wherever it can."""
+        nodes, learners = list(self._nodes.values()), self._holding("learner")
+        if role == "replay":
+            if self._replay_node == "learner" or not (self._replay_node or self._pool(role)):
+                return learners
+            return [node for node in self._pool(role) or nodes if node not in learners]
+        apart = [node for node in self._holding("replay") if node not in learners]
+        return self._pool(role) or [node for node in nodes if node not in apart]
+
+    def is_displaced(self, claim: Claim) -> bool:
+        """Whether it stands in on another node while one of its pool could take it."""
+        request = {name: amount for name, amount in claim.resources.items() if name != "CPU"}
+        pool = self._pool(claim.role)
+        return claim.node not in pool and any(node.holds(request, node.total) for node in pool)
+
+    def claim(self, role: str, request: dict[str, float]) -> Claim:
+        """Unless `request` names CPUs, an actor or a learner reserves one if one is free, and else none."""
+        if uneven := [name for name, amount in request.items() if amount > 1 and amount % 1]:
+            raise InputError(f"{role}_resources: Ray needs a whole number, or a fraction below 1, for {uneven[0]}.")
+        candidates = self.candidates(role)
+        if not candidates:
+            raise InputError("replay_node=own needs a node besides the learner's, and this cluster has none.")
+        fitting = [node for node in candidates if node.holds(request, node.total)]
+        if not fitting:
+            raise InputError(self._refusal(role, request, candidates))
+
+        def rank(node: Node) -> tuple[bool, float]:
+            load = (node.busy_roles + 1) / node.cores
+            order = {"actor": load, "replay": -node.total.get("memory", 0)}.get(role, node.id != self._home)
+            return not node.holds(request, node.free), order
+
+        node = min(fitting, key=rank)
+        one_core = {"CPU": 1.0} if role in ("actor", "learner") and node.holds({"CPU": 1}, node.free) else {}
+        node.claims.append(claim := Claim(role, node, one_core | request))
+        return claim
+
+    def _refusal(self, role: str, request: dict[str, float], candidates: list[Node]) -> str:
+        placed = Counter(claim.role for node in candidates for claim in node.claims if claim.resources.keys() & request)
+        beside = " beside " + " and ".join(f"{count} {name}" for name, count in placed.items()) if placed else ""
+        offers = "; ".join(f"{node.address} has {_listing(node.total)}" for node in candidates[:8])
+        return (
+            f"This cluster can never give the {role} {_listing(request)}{beside}: {offers}. Change {role}_resources"
+            f"{' or device' * (role == 'learner' and 'GPU' in request)}, or add a node."
+        )
+
+    def crowded(self) -> Node | None:
+        return next((node for node in self._nodes.values() if node.busy_roles > node.cores), None)

@@ -1,0 +1,81 @@
+"""The places of actors and the evaluator, each of which is filled again when its holder fails."""
+
+import logging
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from greenroom.core.errors import InputError, RunError
+from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.cluster.hosts import RayRemote
+from greenroom.runtime.cluster.messages import Lost, Report
+from greenroom.runtime.cluster.placement import Claim
+
+log = logging.getLogger("greenroom")
+
+_STARTUP_SECONDS = 300  # imports can take far longer than any step
+_EARLY_SECONDS = 60
+
+
+@dataclass
+class Life:
+    """One process in a post."""
+
+    session: int
+    remote: RayRemote
+    claim: Claim
+    started: Future[None]  # waits for as long as others hold the resources
+    built: Future[None]
+    work: Future[Any] | None = None
+    started_at: float | None = None
+    useful: bool = False  # it has delivered steps or an evaluation
+
+    def failure(self, report: Report, timeout: float) -> BaseException | None:
+        for future in (self.started, self.built, self.work):
+            if future is not None and future.done() and (error := future.exception()):
+                return error
+        now = time.monotonic()
+        self.useful |= self.session in report.delivered
+        if self.started_at is None and self.started.done():
+            self.started_at = now
+        if self.started_at and not self.built.done() and now - self.started_at > max(timeout, _STARTUP_SECONDS):
+            return Lost(f"It did not start in {now - self.started_at:.0f} s.")
+        if (silence := report.silent.get(self.session, 0)) > timeout:
+            return Lost(f"It sent nothing for {silence:.0f} s. If it is just slow, raise actor_timeout.")
+        return None
+
+
+@dataclass
+class Post:
+    role: str
+    index: int
+    life: Life | None = None
+    strikes: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"Actor {self.index}" if self.role == "actor" else "The evaluator"
+
+    def judge(self, error: BaseException, config: ClusterConfig) -> None:
+        """Ends the run if a new process would fare no better."""
+        assert self.life is not None
+        if isinstance(error, InputError):
+            raise InputError(f"{self.name}: {error}")
+        early = time.monotonic() - (self.life.started_at or time.monotonic()) < _EARLY_SECONDS
+        self.strikes = self.strikes + 1 if not self.life.useful or (early and not isinstance(error, Lost)) else 0
+        place = f"{self.name} on {self.life.claim.node.address}"
+        if self.strikes >= config.max_failures:
+            raise RunError(f"{place} failed {self.strikes} times in a row. The last time:\n{error}")
+        log.warning("%s is being replaced. %s", place, summary_of(error))
+
+
+def summary_of(error: BaseException) -> str:
+    """A traceback whole, but only the gist of Ray's account of a death."""
+    if not isinstance(error, Lost):
+        return f"It failed:\n{error}"
+    if "because its node has died" in str(error) or "node is dead" in str(error).lower():
+        return "Its node is gone."
+    if "running low on memory" in str(error):
+        return "Its node ran out of memory."
+    return str(error) if str(error).startswith("It ") else "Its process died."

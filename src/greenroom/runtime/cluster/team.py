@@ -1,0 +1,266 @@
+"""Starts a run's roles on Ray, replaces those that fail, and speaks to them for the run folder."""
+
+import dataclasses
+import itertools
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from greenroom.core import machine
+from greenroom.core.errors import InputError, RunError
+from greenroom.core.protocols import Record
+from greenroom.core.sealed import REPLAY
+from greenroom.replay import ReplayDesign
+from greenroom.runtime import device
+from greenroom.runtime.blueprint import Blueprint
+from greenroom.runtime.cluster import hosts, learner, session
+from greenroom.runtime.cluster.chunks import Porter
+from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.cluster.courier import as_tensors
+from greenroom.runtime.cluster.exchange import FIRST_GUEST
+from greenroom.runtime.cluster.messages import Crashed, Report, Weights
+from greenroom.runtime.cluster.placement import Claim, Placement
+from greenroom.runtime.cluster.posts import Life, Post
+from greenroom.runtime.cluster.shipping import Shipment
+from greenroom.runtime.config import DeviceConfig
+from greenroom.runtime.replays import NO_REPLAY
+from greenroom.runtime.reporter import by_learner
+
+log = logging.getLogger("greenroom")
+
+_SURVEY_EVERY_SECONDS = 2.0
+_FAREWELL_SECONDS = 3.0  # for environments to close
+
+
+class Team:
+    """Its methods raise `Lost` once the learner or the exchange is gone. `start` then begins anew."""
+
+    exchange: hosts.RayRemote
+    tuning: DeviceConfig
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        config: ClusterConfig,
+        designs: dict[str, ReplayDesign],
+        shipment: Shipment,
+        *,
+        wants_gpu: bool,
+    ) -> None:
+        self.name = f"greenroom-{uuid.uuid4().hex[:12]}"
+        self.report = Report()
+        self.on_episode: Callable[[int, Record], None] = lambda *_: None
+        self.on_restart: Callable[[str], None] = lambda _: None
+        self.paused = self.at_work = False
+        self.starts = 0
+        self.lifeline = threading.Lock()  # another thread holds it while it relies on `at_work`
+        self._blueprint, self._config, self._designs, self._wants_gpu = blueprint, config, designs, wants_gpu
+        self._shipment = hosts.put(shipment)
+        self._placement = Placement(session.nodes(), session.home(), config.given().get("replay_node"))
+        self._sessions = itertools.count()
+        self._core: list[tuple[hosts.RayRemote, Claim]] = []
+        self._learning: Future[None] = Future()
+        run = blueprint.config
+        self.actors = [Post("actor", index) for index in range(run.actors)]
+        self.evaluator = Post("evaluator", 0) if run.eval_episodes or run.video or run.video_every else None
+        self._posts = [*self.actors, *filter(None, [self.evaluator])]
+        self._surveyed_at, self._crowding_noted = time.monotonic(), False
+
+    @property
+    def env_steps(self) -> int:
+        return self.report.env_steps
+
+    @property
+    def episodes(self) -> int:
+        return self.report.episodes
+
+    @property
+    def updates(self) -> int:
+        return self.report.updates
+
+    def phase(self) -> dict[str, float]:
+        return self.report.phase
+
+    def take_metrics(self) -> Record:
+        metrics = self.poll(with_metrics=True).metrics
+        assert metrics is not None
+        return by_learner(metrics["learners"]) | metrics["roles"]
+
+    def _claim_learner(self) -> tuple[Claim, DeviceConfig]:
+        """Ray shows a process only the GPUs that it reserved, so cuda:N reserves the first N + 1."""
+        request, wanted = self._config.resources("learner"), self._blueprint.device
+        if "device" not in wanted.given():
+            spare = any(node.holds({"GPU": 1}, node.free) for node in self._placement.candidates("learner"))
+            wanted = wanted.fill(device="cuda" if request.get("GPU", self._wants_gpu and spare) else "cpu")
+        if (named := device.parse(wanted.device)).type == "cuda":
+            request.setdefault("GPU", (named.index or 0) + 1)
+        return self._placement.claim("learner", request), wanted
+
+    def _spawn(self, claim: Claim, threads: int = 1) -> hosts.RayRemote:
+        role, gpu = claim.role, claim.resources.get("GPU")
+        variables = {"OMP_NUM_THREADS": str(threads), "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+        variables |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | self._config.env_vars(role)
+        return hosts.spawn(role, claim, variables, self.name if role == "replay" else None)
+
+    def start(self, parts: dict[str, Any]) -> None:
+        """From a checkpoint's parts, or from the initial "weights". Nothing moves until `begin`."""
+        self.dismiss()
+        self.starts += 1
+        self._placement.update(session.nodes())
+        blueprint, run = self._blueprint, self._blueprint.config
+        learner_claim, wanted = self._claim_learner()
+        replay_claim = self._placement.claim("replay", self._config.resources("replay"))
+        claims = [self._placement.claim(post.role, self._config.resources(post.role)) for post in self._posts]
+        self._note_crowding()
+        node = learner_claim.node
+        spare = machine.usable_cores(max(1, node.cores - node.busy_roles + 1))
+        self.exchange, self._learner = self._spawn(replay_claim), self._spawn(learner_claim, spare)
+        self._core = [(self.exchange, replay_claim), (self._learner, learner_claim)]
+        self._learning, self._porter = Future(), Porter(self.exchange)
+
+        limits = (run.actors, run.steps, run.episodes)
+        exchange_built = self.exchange.build(
+            "exchange:Exchange", None, self._designs, blueprint.seed("replay"), *limits
+        )
+        learner_built = self._learner.build("learner:LearnerRole", self._shipment, self.exchange, wanted)
+        counts = {name: parts.get("collector", {}).get(name, 0) for name in ("env_steps", "episodes")}
+        self.report = Report(env_steps=counts["env_steps"])
+        for post, claim in zip(self._posts, claims, strict=True):
+            self._fill(post, claim)
+        self._await_start(exchange_built, replay_claim)
+        if "collector" in parts and REPLAY not in parts:
+            log.warning(NO_REPLAY)
+        stored = {name: parts[name] for name in ("demonstrations",) if name in parts}
+        stored |= {REPLAY: {"replays": parts[REPLAY]["replays"]}} if REPLAY in parts else {}
+        self.ask("load", self._porter.send(stored), counts)
+        self._await_start(learner_built, learner_claim)
+        own = learner.pack({name: parts[name] for name in ("weights", "learners", "generators") if name in parts})
+        self.tuning, appetites, bulletin = self.wait(self._learner.call("load", own), "The learner")
+        self.ask("enrol", appetites, bulletin, [self._shipment])
+        if self.paused:
+            self.ask("allow", 0)
+        self.poll()
+        self.at_work = True
+
+    def _note_crowding(self) -> None:
+        if (node := self._placement.crowded()) and not self._crowding_noted:
+            self._crowding_noted = True
+            message = "%d actor and learner processes share the %d cores of %s, so each runs slower than it could."
+            log.warning(message, node.busy_roles, node.cores, node.address)
+
+    def _await_start(self, built: Future[None], claim: Claim) -> None:
+        started = time.monotonic()
+        while not futures.wait([built], self._blueprint.config.stall_seconds).done:
+            message = "No progress for %.0f s: the %s has not started on %s. Other jobs may hold what it needs: %s."
+            log.warning(message, time.monotonic() - started, claim.role, claim.node.address, claim.resources)
+        self.wait(built, f"The {claim.role}")
+
+    def begin(self) -> None:
+        self.ask("begin")
+        self._learning = self._learner.call("run")
+
+    def wait(self, future: Future[Any], who: str = "Replay") -> Any:
+        try:
+            return future.result()
+        except Crashed as error:
+            raise RunError(f"{who} failed:\n{error}") from None
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return self.wait(self.exchange.call(method, *arguments))
+
+    def poll(self, *, with_metrics: bool = False) -> Report:
+        return self._absorb(self.ask("report", with_metrics))
+
+    def _absorb(self, report: Report) -> Report:
+        self.report = dataclasses.replace(report, records=[])
+        for env_steps, record in report.records:
+            self.on_episode(env_steps, record)
+        return report
+
+    def tensors(self, weights: Weights) -> dict[str, torch.Tensor]:
+        return as_tensors(self.exchange.fetch(weights.handle).result())
+
+    def check_learner(self) -> None:
+        if self._learning.done():
+            self.wait(self._learning, "The learner")
+
+    def capture(self, *, with_replay: bool) -> dict[str, Any]:
+        """A checkpoint's parts, once the learner has settled. The chunks are fetched as they are written."""
+        own = self._learner.call("parts")
+        report, stored = self.ask("capture", with_replay)
+        self._absorb(report)
+        counts = {"env_steps": report.env_steps, "episodes": report.episodes}
+        return {"collector": counts} | learner.unpack(self.wait(own, "The learner")) | self._porter.unpack(stored)
+
+    def _fill(self, post: Post, claim: Claim) -> None:
+        remote, number = self._spawn(claim, max(1, int(claim.resources.get("CPU", 1)))), next(self._sessions)
+        started, common = remote.ping(), (self._shipment, self.exchange, number)
+        if post.role == "actor":
+            built = remote.build("players:ActorRole", *common, post.index, self.env_steps)
+            post.life = Life(number, remote, claim, started, built, remote.call("run"))
+        else:
+            post.life = Life(number, remote, claim, started, remote.build("players:EvaluatorRole", *common))
+
+    def _vacate(self, post: Post) -> None:
+        if post.life is not None:
+            post.life.remote.kill()
+            post.life.claim.release()
+            post.life = None
+
+    def _replace(self, post: Post) -> None:
+        assert post.life is not None
+        self.ask("leave", post.life.session)
+        self._vacate(post)
+        self._surveyed_at = 0.0  # its node may be gone
+        self.on_restart(post.role)
+
+    def supervise(self, *, collecting: bool = True) -> None:
+        """Replaces the actors and the evaluator that have failed, and lets go of guests that have fallen silent."""
+        self.check_learner()
+        posts = [post for post in self._posts if collecting or post.role != "actor"]
+        for post in posts:
+            if post.life and (error := post.life.failure(self.report, self._config.actor_timeout)):
+                self.ask("weights")  # if it failed because the exchange or the learner is gone, that is the news
+                self.check_learner()
+                post.judge(error, self._config)
+                self._replace(post)
+        for guest, silence in self.report.silent.items():
+            if guest >= FIRST_GUEST and silence > self._config.actor_timeout:
+                self.ask("leave", guest)
+        if time.monotonic() - self._surveyed_at >= _SURVEY_EVERY_SECONDS:
+            self._survey(posts)
+
+    def _survey(self, posts: list[Post]) -> None:
+        self._placement.update(session.nodes())
+        for post in posts:
+            if post.life and self._placement.is_displaced(post.life.claim):
+                log.warning("%s moves back to its pool.", post.name)
+                self._replace(post)
+            if post.life is None:
+                try:
+                    self._fill(post, self._placement.claim(post.role, self._config.resources(post.role)))
+                except InputError:  # it fitted once, so the node that it needs may come back
+                    continue
+        self._surveyed_at = time.monotonic()
+
+    def dismiss(self, *, gently: bool = False) -> None:
+        with self.lifeline:
+            self.at_work = False
+        if gently and self._core:
+            self.exchange.call("close")
+            lives = [(post.role, post.life) for post in self._posts if post.life and post.life.built.done()]
+            ending = [life.work if role == "actor" else life.remote.call("close") for role, life in lives]
+            futures.wait(list(filter(None, ending)), _FAREWELL_SECONDS)
+        for post in self._posts:
+            self._vacate(post)
+        while self._core:
+            remote, claim = self._core.pop()
+            remote.kill()
+            claim.release()

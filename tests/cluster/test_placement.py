@@ -1,0 +1,84 @@
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import flags, train
+
+import greenroom as gr
+from greenroom.cli.main import main
+from greenroom.runtime.cluster.placement import POOL, Node, Placement
+
+
+def placement(replay_node=None, **nodes):
+    return Placement([Node(name, name, has, has) for name, has in nodes.items()], "a", replay_node)
+
+
+def place(placement, *roles, **request):
+    return [placement.claim(role, request).node.id for role in roles]
+
+
+def test_the_learner_stays_home_unless_its_gpu_is_elsewhere_and_replay_follows_it():
+    nodes = {"b": {"CPU": 8, "GPU": 1}, "a": {"CPU": 8}}
+    assert place(placement(**nodes), "learner", "replay") == ["a", "a"]
+    moved = placement(**nodes)
+    assert place(moved, "learner", GPU=1) + place(moved, "replay") == ["b", "b"]
+
+
+def test_actors_spread_by_cores_and_reserve_one_only_while_there_are_some():
+    nodes = placement(a={"CPU": 2}, b={"CPU": 6})
+    claims = [nodes.claim("actor", {}) for _ in range(12)]
+    assert [claim.node.id for claim in claims].count("b") == 9
+    assert sum(claim.resources.get("CPU", 0) for claim in claims) == 8
+
+
+def test_a_replay_on_its_own_node_has_it_alone():
+    nodes = placement("own", a={"CPU": 2}, b={"CPU": 64, "memory": 9}, c={"CPU": 2, "memory": 1})
+    assert place(nodes, "learner", "replay") == ["a", "b"]
+    assert set(place(nodes, *["actor"] * 4)) == {"a", "c"}
+
+
+def test_roles_go_to_their_pools():
+    roles = ["learner", "replay", "actor", "evaluator"]
+    assert place(placement(**{role: {"CPU": 1, POOL + role: 1} for role in roles}), *roles, "actor") == [
+        *roles,
+        "actor",
+    ]
+
+
+def test_a_node_whose_gpu_another_job_holds_comes_second():
+    busy, idle = Node("a", "a", {"GPU": 1}, {}), Node("b", "b", {"GPU": 1}, {"GPU": 1})
+    assert place(Placement([busy, idle], "a", None), "learner", GPU=1) == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"device": "cuda"}, "never give the learner GPU=1: home has CPU=8. Change learner_resources or device"),
+        ({"actor_resources": {"CPU": 4}}, "never give the actor CPU=4 beside 1 learner and 1 actor"),
+        ({"evaluator_resources": {"TPU": 1}}, "never give the evaluator TPU=1"),
+        ({"replay_resources": {"CPU": 1.5}}, "whole number"),
+        ({"replay_node": "own"}, "needs a node besides the learner's"),
+        ({"ship": ["missing"]}, "does not exist"),
+        ({"actors": 0, "address": "127.0.0.1:1"}, "actors is 0"),
+    ],
+)
+def test_a_request_that_can_never_be_met_is_refused_with_the_reason(settings, message, cluster):
+    with pytest.raises(gr.InputError, match=message):
+        train(**{"actors": 2} | settings)
+    assert not cluster.processes
+    assert not Path("run").exists()
+
+
+def test_each_role_gets_its_own_resources_and_variables(cluster, capsys):
+    cluster.nodes["home"] = {"CPU": 2, "GPU": 1, "licence": 3}
+    own = ["--actor-env-vars", "MUJOCO_GL=egl", "LEVEL=010", "--actor-resources", "licence=1", "--actors", "3"]
+    own += ["--learner-resources", "GPU=1", "--device", "cpu"]
+    assert main(["train", "dqn", "--env", "greenroom/Catch-v0", "--dir", "run", "--steps", "60", *flags(), *own]) == 0
+    assert "4 actor and learner processes share the 2 cores" in capsys.readouterr().err
+    roles = {process.role: process for process in cluster.processes}
+    actor, learner = roles["actor"].env_vars, roles["learner"].env_vars
+    assert (actor["MUJOCO_GL"], actor["LEVEL"], actor["OMP_NUM_THREADS"]) == ("egl", "010", "1")
+    assert (actor["CUDA_VISIBLE_DEVICES"], learner.keys() & {"MUJOCO_GL", "CUDA_VISIBLE_DEVICES"}) == ("", set())
+    assert tomllib.loads(Path("run/config.toml").read_text())["actor_resources"] == {"licence": 1}
+    gr.resume("run", steps=80)
+    assert cluster.processes[-2].env_vars == actor

@@ -1,0 +1,195 @@
+"""What a run with actors does when a role fails. Roles run on threads here."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toys
+from support import (
+    assert_counters_add_up,
+    checkpoints,
+    column,
+    last_checkpoint,
+    program,
+    saved_replay,
+    summary,
+    train,
+    wait_until,
+)
+
+import greenroom as gr
+from greenroom.runtime.cluster.chunks import Shelf
+from greenroom.runtime.cluster.placement import POOL
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def obedient(**settings):
+    return program("toys:Obedient", env_kwargs={"folder": str(Path.cwd())}, max_replay_size=100_000, **settings)
+
+
+def go_on(run, steps=100):
+    target = run.env_steps + steps
+    wait_until(lambda: run.env_steps > target)
+
+
+def test_a_failed_actor_is_replaced_and_its_half_episode_ends_there(cluster, caplog):
+    with obedient(actors=3, block_steps=1, n_step=5).start() as run:
+        go_on(run)
+        Path("order-raise").touch()
+        wait_until(lambda: len(cluster.processes) == 7)
+        cluster.living("actor")[0].kill()
+        wait_until(lambda: len(cluster.processes) == 8)
+        wait_until(lambda: all(getattr(each, "object", None) for each in cluster.living("actor")))
+        wait_until(lambda: min(each.object._courier.version for each in cluster.living("actor")) > 0)
+        go_on(run)
+    assert summary("run")["actor_restarts"] == 2
+    assert "ZeroDivisionError: the simulator broke" in caplog.text
+    assert_counters_add_up("run", 8)
+    _, batch = saved_replay("run").sample(20_000)
+    moved = batch.observation[:, 1] - batch.observation[:, 0]
+    assert (moved[:, 0] == batch.valid[:, 1:].sum(1)).all()
+    assert not moved[:, 1].any()
+    assert (batch.discount == 1).all()
+    assert set(column("run", "actor", "episode_length")) == {7}
+    assert gr.resume("run", steps=summary("run")["env_steps"] + 10, actors=0).updates
+    assert summary("run")["actor_restarts"] == 2
+
+
+def test_a_stuck_actor_is_named_and_replaced(cluster, caplog):
+    try:
+        with obedient(actor_timeout=1).start() as run:
+            Path("order-hang").touch()
+            wait_until(lambda: "sent nothing for" in caplog.text)
+            go_on(run)
+    finally:
+        Path("taken-order-hang").unlink()
+    assert "Actor" in caplog.text
+    assert summary("run")["actor_restarts"] >= 1
+
+
+def test_an_actor_that_the_limiter_holds_is_not_stuck_and_the_stall_is_explained(caplog):
+    with program(actor_timeout=2, stall_seconds=0.1).start(paused=True):
+        wait_until(lambda: "No progress for 3 s" in caplog.text)
+    assert "2 of 2 actors wait for the learner, which is paused. Replay main has" in caplog.text
+    assert summary("run")["actor_restarts"] == 0
+
+
+def stuck_loss(batch):
+    assert toys.RELEASE.wait(120)
+    return batch.output.sum(1), batch.reward
+
+
+@pytest.mark.parametrize("ratio", [2, None])
+def test_a_stuck_learner_is_reported_even_while_actors_go_on(ratio, caplog):
+    toys.RELEASE.clear()
+    with program(loss=stuck_loss, samples_per_insert=ratio, stall_seconds=0.2).start():
+        try:
+            wait_until(lambda: "the learner, which has not finished an update" in caplog.text)
+        finally:
+            toys.RELEASE.set()
+
+
+def test_an_environment_that_always_fails_ends_the_run_with_its_traceback():
+    with pytest.raises(gr.RunError, match=r"(?s)Actor \d .* 3 times in a row.*toys\.py.*the simulator broke"):
+        train("toys:Faulty", env_kwargs={"fault": "raise"}, steps=100_000, actors=2, block_steps=8)
+    assert summary("run")["status"] == "failed"
+    assert last_checkpoint("run")["collector"]["env_steps"] == summary("run")["env_steps"] > 0
+
+
+def test_a_breach_of_the_spec_ends_the_run_at_once():
+    with pytest.raises(gr.InputError, match=r"Actor \d: toys:Faulty returned a non-finite reward"):
+        train("toys:Faulty", env_kwargs={"fault": "nan reward"}, steps=1_000, actors=2)
+    assert summary("run")["actor_restarts"] == 0
+    assert np.isfinite(saved_replay("run").sample(500)[1].reward).all()
+
+
+def test_diverged_weights_reach_no_actor_and_no_file():
+    with pytest.raises(gr.RunError, match="diverged"):
+        train(steps=1_000, actors=2, loss=lambda batch: (batch.output.sum(1) * torch.nan, batch.reward))
+    for number in checkpoints("run").numbers():
+        assert checkpoints("run").load(number)["learners"]["main"]["updates"] == 0
+
+
+def test_an_error_in_the_learner_comes_with_its_traceback():
+    with pytest.raises(gr.RunError, match=r"(?s)The learner failed.*ZeroDivisionError"):
+        train(steps=1_000, actors=1, loss=lambda batch: 1 / 0)
+
+
+@pytest.mark.parametrize("role", ["learner", "replay"])
+def test_a_lost_learner_or_replay_goes_back_to_the_last_checkpoint(role, cluster, caplog):
+    with program(checkpoint_every=300).start(paused=True) as run:
+        run.step(100)
+        wait_until(lambda: checkpoints("run").numbers())
+        run.step(10)
+        saved = last_checkpoint("run")
+        cluster.living(role)[0].kill()
+        wait_until(lambda: "Going on from" in caplog.text)
+        assert run.updates == saved["learners"]["main"]["updates"] < 110
+        run.step(50)
+    assert summary("run")["learner_restarts"] == 1
+    assert_counters_add_up("run", 8)
+
+
+def test_a_learner_that_is_lost_before_any_checkpoint_starts_again_but_not_for_ever(cluster, caplog):
+    run = program(checkpoint_every=10**6).start()
+    for losses in range(3):
+        wait_until(lambda: caplog.text.count("Going on from step 0") == losses and run.updates > 0)  # noqa: B023
+        cluster.living("learner")[0].kill()
+    with pytest.raises(gr.RunError, match="lost 3 times"):
+        run.wait()
+
+
+def test_a_lost_evaluator_is_replaced(cluster):
+    with program(steps=400).start(paused=True) as run:
+        run.step(30)
+        cluster.living("evaluator")[0].kill()
+        run.unpause()
+        run.wait()
+    assert (summary("run")["evaluator_restarts"], column("run", "evaluator", "env_steps")[-1]) == (1, 400)
+
+
+def test_actors_leave_a_lost_pool_and_return_to_it(cluster):
+    pool = {"CPU": 2, POOL + "actor": 1}
+    cluster.nodes["worker"] = pool
+
+    def places():
+        return [process.claim.node.id for process in cluster.living("actor")]
+
+    with program().start() as run:
+        assert places() == ["worker"] * 2
+        go_on(run)
+        del cluster.nodes["worker"]
+        for process in cluster.living("actor"):
+            process.kill()
+        wait_until(lambda: places() == ["home"] * 2)
+        go_on(run)
+        cluster.nodes["successor"] = pool
+        wait_until(lambda: places() == ["successor"] * 2)
+        go_on(run)
+    assert_counters_add_up("run", 8)
+
+
+def test_a_signal_ends_the_run_with_a_checkpoint():
+    with pytest.raises(SystemExit, match="143"):
+        train(steps=None, actors=2, loggers=[toys.SignalAt(150, signal.SIGTERM)])
+    assert summary("run")["status"] == "stopped"
+    assert_counters_add_up("run", 8)
+
+
+def test_a_damaged_chunk_is_named_before_anything_is_written():
+    train(steps=200, max_replay_size=320)
+    next(Path("run/checkpoints/chunks").iterdir()).write_bytes(b"cut")
+    with pytest.raises(gr.InputError, match=r"is damaged.*--checkpoint 100"):
+        gr.resume("run", steps=300, actors=1)
+    assert summary("run")["env_steps"] == 200
+
+
+def test_a_checkpoint_fetches_only_the_chunks_that_are_new(monkeypatch):
+    train(steps=200, max_replay_size=3_200)
+    on_disk, fetched, lend = len(list(Path("run/checkpoints/chunks").iterdir())), [], Shelf.lend
+    monkeypatch.setattr(Shelf, "lend", lambda shelf, key: fetched.append(key) or lend(shelf, key))
+    gr.resume("run", steps=900, actors=2)
+    assert len(fetched) == len(list(Path("run/checkpoints/chunks").iterdir())) - on_disk > 0

@@ -1,0 +1,217 @@
+"""What a run with actors computes. Roles run on threads here; test_ray.py has them in Ray's processes."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toys
+from support import (
+    QUIET,
+    TESTS,
+    TINY_AGENTS,
+    assert_counters_add_up,
+    assert_same,
+    column,
+    frames_of,
+    last_checkpoint,
+    program,
+    saved_replay,
+    start_values,
+    summary,
+    table,
+    train,
+    wait_until,
+)
+
+import greenroom as gr
+from greenroom.envs.diagnostics import Chain
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.mark.parametrize("agent", TINY_AGENTS)
+def test_a_run_resumes_with_any_number_of_actors(agent):
+    train(agent=agent, steps=200, actors=2)
+    for steps, actors in [(400, 3), (500, 0), (700, 1)]:
+        before = summary("run")
+        result = gr.resume("run", steps=steps, actors=actors)
+        assert steps <= result.env_steps < steps + 2
+        assert result.updates > before["updates"]
+        if actors == 3:
+            assert_counters_add_up("run", TINY_AGENTS[agent]["batch_size"])
+    assert column("run", "actor", "episodes") == list(range(1, result.episodes + 1))
+    evaluated = column("run", "evaluator", "env_steps")
+    assert (evaluated[0], evaluated[-1]) == (0, result.env_steps)
+
+
+def test_a_resumed_run_has_the_same_replay_networks_and_schedule():
+    settings = {"prioritized": True, "epsilon_start": 1, "epsilon_end": 0.1, "epsilon_decay_steps": 1_000}
+    train("toys:Counting", steps=500, actors=2, max_replay_size=320, **settings)
+    before, replay = last_checkpoint("run"), saved_replay("run")
+    replay.cut()
+    with program("toys:Counting", resume=True, steps=500, max_replay_size=320, **settings).start(paused=True) as run:
+        assert_same(run.weights(), before["learners"]["main"]["learner"]["online"])
+    episodes = summary("run")["episodes"]
+    gr.resume("run", steps=540, actors=3, block_steps=5, samples_per_insert=1e-3)
+    assert all(0.5 < float(row["epsilon"]) <= 0.55 for row in table("run", "actor")[episodes:])
+    after, kept = saved_replay("run").state_dict()["selector"], replay.state_dict()["selector"]
+    shared, here, there = np.intersect1d(after["ids"], kept["ids"], return_indices=True)
+    assert len(shared) > 200
+    assert_same(after["weights"][here], kept["weights"][there])
+
+
+@pytest.mark.parametrize("agent", TINY_AGENTS)
+def test_a_run_from_one_process_goes_on_with_actors(agent):
+    shutil.copytree(TESTS / "data" / "format1" / agent, "run")
+    assert gr.resume("run", steps=200, actors=2).updates > summary(TESTS / "data" / "format1" / agent)["updates"]
+
+
+@pytest.mark.parametrize("ratio", [0.1, 1, 32])
+@pytest.mark.parametrize("batch_size", [1, 256])
+@pytest.mark.parametrize("min_size", [1, 1_000])
+def test_the_limiter_holds_any_ratio(ratio, batch_size, min_size):
+    steps = min_size + int(max(3 * batch_size / ratio, 16))
+    settings = {"batch_size": batch_size, "samples_per_insert": ratio, "updates_per_round": 1, "n_step": 1}
+    sizes = {"min_replay_size": min_size, "max_replay_size": 2_000, "eval_episodes": 0, "checkpoint_every": 10**6}
+    train("toys:Counting", steps=steps, actors=2, log_every=steps // 3, **settings, **sizes)
+    assert_counters_add_up("run", batch_size)
+    earned = (steps - min_size) * ratio
+    assert earned - batch_size < summary("run")["updates"] * batch_size <= earned + 1e-6
+    for row in table("run", "learner"):  # and all the way there
+        behind = max(0, int(row["inserts"]) - min_size) * ratio - int(row["samples"])
+        block = max(1, steps // 200) * ratio
+        assert -1e-6 <= behind <= max(0.1 * min_size * ratio, batch_size) + 2 * block + ratio
+
+
+def test_without_a_limiter_a_paused_learner_holds_no_one_back():
+    with program(samples_per_insert=None).start(paused=True) as run:
+        wait_until(lambda: run.env_steps > 1_000)
+        assert run.updates == 0
+        run.unpause()
+        wait_until(lambda: run.updates > 0)
+    with pytest.raises(gr.InputError, match="needs actors of 1 or more"):
+        gr.resume("run", actors=0)
+
+
+def test_no_window_joins_rows_of_two_environments():
+    train("toys:Signed", agent="r2d2", steps=400, actors=3, block_steps=3)
+    _, batch = saved_replay("run").sample(2_000)
+    follows = batch.valid[:, 1:] & batch.valid[:, :-1]
+    assert (np.diff(batch.observation, axis=1)[follows] == [1, 0]).all()
+    assert len(np.unique(batch.observation[..., 1])) == 6
+
+
+def test_the_epsilon_ladder_spans_all_actors():
+    train("toys:Counting", agent="r2d2", steps=600, actors=2, epsilon_decay_steps=0)
+    found = {(int(row["actor"]), float(row["epsilon"])) for row in table("run", "actor")}
+    assert sorted(found, key=lambda pair: -pair[1]) == [
+        (actor, pytest.approx(0.4 ** (1 + 7 * rung / 3))) for rung, actor in enumerate([0, 0, 1, 1])
+    ]
+
+
+@pytest.mark.parametrize("agent", TINY_AGENTS)
+def test_every_agent_discounts_once(agent):
+    steps = 20_000 if agent == "impala" else 5_000
+    gr.train(agent, "greenroom/Discount-v0", dir="run", steps=steps, actors=2, discount=0.5, eval_episodes=0, **QUIET)
+    assert max(start_values("run")) == pytest.approx(4, abs=0.6)
+
+
+def test_actors_take_new_weights_at_the_set_period():
+    for name, period in [("often", 4), ("never", 10**6)]:
+        train(dir=name, agent="impala", steps=1_200, actors=1, block_steps=4, weights_every=period, eval_episodes=0)
+    often, never = (float(table(name, "actor")[-1]["weights_age"]) for name in ("often", "never"))
+    updates = summary("never")["updates"]
+    assert often < updates / 2 < updates - 10 < never
+    assert float(table("never", "learner")[-1]["policy_lag"]) > updates / 2
+    for name in ("actors_waiting", "learner_waiting"):
+        shares = [float(row[name]) for row in table("often", "learner") if row[name]]
+        assert 0 <= min(shares) <= max(shares) <= 1
+
+
+def test_an_episode_budget_is_met_exactly():
+    result = train("toys:Counting", steps=None, episodes=30, actors=3, block_steps=16)
+    assert result.episodes == len(table("run", "actor")) == 30
+
+
+@pytest.mark.parametrize("self_play", [False, True])
+def test_a_game_trains_every_seat(self_play):
+    train("open_spiel/kuhn_poker(players=3)", steps=600, actors=2, self_play=self_play)
+    learners = last_checkpoint("run")["learners"]
+    assert len(learners) == (1 if self_play else 3)
+    assert all(each["updates"] for each in learners.values())
+    assert_counters_add_up("run", 8)
+
+
+def test_pretraining_comes_before_the_first_step_and_demonstrations_outlive_their_source():
+    moves = [Chain.right_move(position) for position in range(20)]
+    shown = gr.Episode(observations=list(range(21)), actions=moves, rewards=[0] * 19 + [1], terminated=True)
+    settings = {"demonstrations": [shown], "pretrain_updates": 7, "demonstration_ratio": 0.5}
+    with program("greenroom/Chain-v0", **settings).start(paused=True) as run:
+        run.step(6)
+        assert run.env_steps == 0
+        run.step(1)
+        wait_until(lambda: run.env_steps > 0)
+    gr.resume("run", steps=300)
+    assert 0.2 < np.mean([float(row["demonstration_share"] or 0.5) for row in table("run", "learner")[1:]]) < 0.8
+
+
+def test_the_users_objects_work_and_their_module_ends_trained():
+    network = toys.dropout_network(gr.make_env("greenroom/Catch-v0").spec)
+    start, logger = network[1].weight.clone(), gr.InMemoryLogger()
+    plug_ins = {"observers": [toys.ActionSum()], "loggers": [logger], "evaluators": [lambda p: {"at": p.env_steps}]}
+    train(steps=200, actors=2, network=network, video=True, video_every=100, **plug_ins)
+    assert not torch.equal(network[1].weight, start)
+    latest = gr.load_policy("run", which="latest", network=toys.dropout_network)
+    assert latest.env_steps == 200
+    assert column("run", "evaluator", "at") == column("run", "evaluator", "env_steps")
+    assert any("train/action_sum" in record for record in logger.records)
+    assert {len(frames_of(path)) for path in Path("run/videos").iterdir()} == {8}
+    assert Path("run/videos/best.mp4").exists()
+
+
+def test_stop_at_ends_a_run_that_has_no_budget():
+    assert train("toys:Counting", steps=None, actors=1, stop_at=5).best_score == 5
+
+
+def test_the_learner_can_be_stepped_by_hand():
+    with program().start(paused=True) as run:
+        first = run.weights()
+        wait_until(lambda: run.env_steps >= 20)
+        assert run.updates == 0
+        run.step()
+        assert run.updates == 1
+        assert any(not torch.equal(first[name], tensor) for name, tensor in run.weights().items())
+        run.step(150)
+        assert run.updates == 151
+        with pytest.raises(gr.InputError, match="paused"):
+            run.wait()
+        run.unpause()
+        wait_until(lambda: run.updates > 200)
+        run.pause()
+        updates, weights = run.updates, run.weights()
+    assert summary("run")["updates"] == updates
+    assert_same(run.weights(), weights)
+
+
+def test_stepping_beyond_the_budget_says_so():
+    with program(steps=100).start(paused=True) as run, pytest.raises(gr.RunError, match="ended after"):
+        run.step(1_000)
+
+
+def test_an_attached_actor_feeds_replay_and_follows_the_weights():
+    with program("toys:Signed", actors=1, max_replay_size=50_000, block_steps=4).start() as run:
+        env = gr.make_env(toys.Signed(seed=99_999))
+        with gr.attach(run.name) as actor:
+            joined_at, episodes = actor.version, 0
+            while actor.version == joined_at or episodes < 3:
+                gr.EnvironmentLoop(env, actor).run_episode()
+                episodes += 1
+        late = gr.attach(run.name)
+    replay = saved_replay("run")
+    rows = replay._storage.gather(np.arange(replay._index.end))
+    assert (rows["observation/0"][:, 1] == 99_999).sum() == 8 * episodes
+    assert [row["episode_return"] for row in table("run", "actor") if row["actor"] == "attached"] == ["7.0"] * episodes
+    gr.EnvironmentLoop(env, late).run(num_episodes=3)
+    assert late.finished
