@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEER := .venv-sb3
+RLLIB := .venv-rllib
 
 .PHONY: setup demo test lint bench-learning bench-probes bench-pong bench-paper bench-speed bench-replay
+.PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak
 
 setup: $(VENV)/installed
 
@@ -49,3 +51,23 @@ $(PEER)/installed: constraints.txt
 
 bench-speed: setup $(PEER)/installed
 	$(BIN)/python benchmarks/speed.py --peer-python $(PEER)/bin/python
+
+bench-actors: setup
+	$(BIN)/python benchmarks/learning.py $(or $(TASKS),dqn-cartpole impala-cartpole r2d2-no-velocity) --actors 2
+
+$(RLLIB)/installed: constraints.txt
+	$(PYTHON) -m venv $(RLLIB)
+	$(RLLIB)/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)" "$$(sed -n 's/^ray==/ray[rllib]==/p' constraints.txt)"
+	touch $@
+
+bench-rllib: setup $(RLLIB)/installed
+	$(BIN)/python benchmarks/impala_speed.py --peer-python $(RLLIB)/bin/python
+
+bench-scaling: setup
+	$(BIN)/python benchmarks/scaling.py
+
+bench-intake: setup
+	$(BIN)/python benchmarks/intake.py
+
+bench-soak: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/soak.py

@@ -52,7 +52,8 @@ def import_module(source: str) -> ModuleType:
 
 def mirrored(path: Path) -> Path:
     """Where this process finds what lies at an absolute `path` on the machine that started the run."""
-    return Path(os.environ.get(MIRROR, "/"), path.relative_to("/"))
+    mirror = Path(os.environ.get(MIRROR, "/"))
+    return path if path.is_relative_to(mirror) else mirror / path.relative_to("/")
 
 
 def _import_file(path: Path) -> ModuleType:

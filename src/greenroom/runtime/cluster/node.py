@@ -12,6 +12,7 @@ _QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its address by routing to a public DNS server
     "RAY_enable_metrics_collection": "0",
     "RAY_raylet_liveness_self_check_interval_ms": "5000",  # to join again soon after being given up for dead
+    "RAY_process_group_cleanup_enabled": "1",  # a dead actor's simulator goes with it
     "RAY_worker_niceness": "0",  # Ray's 15 lets any other program starve the run
     "RAY_enable_worker_prestart": "0",  # each role needs a process with its own variables
     "RAY_prestart_worker_first_driver": "0",

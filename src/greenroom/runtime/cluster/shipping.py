@@ -120,7 +120,7 @@ def receive(shipment: Shipment, scratch: str, *, enter: bool = True) -> Any:
             if not folder.exists():
                 archive.extractall(f"{folder}.partial")
                 os.rename(f"{folder}.partial", folder)
-        os.environ[code.MIRROR] = str(folder)
+        os.environ[code.MIRROR] = str(folder.resolve())
         code.mirrored(Path(shipment.cwd)).mkdir(parents=True, exist_ok=True)
     sys.path[:0] = [str(code.mirrored(Path(root))) for root in shipment.roots]
     importlib.invalidate_caches()

@@ -1,0 +1,85 @@
+"""IMPALA's trained steps per second on Ray beside RLlib's, with the same actors, environments, network and batch.
+
+Run it on an idle machine: `make bench-rllib`.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import greenroom as gr
+from greenroom.runtime import device
+
+SETTINGS = {
+    "actors": 2,
+    "num_envs": 16,
+    "hidden_sizes": [256, 256],
+    "unroll_length": 20,
+    "batch_size": 32,
+    "learning_rate": 5e-4,
+    "baseline_cost": 0.05,
+}
+TIMES = {"warm_up": 3, "seconds": 12}
+PEER_OPTIONS = [
+    ["--learners", learners, "--vectorize", mode] for learners in "01" for mode in ("sync", "vector_entry_point")
+]
+
+
+def run_greenroom(task):
+    """Every step is trained on once, and the queue is bounded, so steps are trained as fast as they are counted."""
+    settings = {name: task[name] for name in SETTINGS} | {"memory": None, "eval_episodes": 0}
+    quiet, marks = {"video": False, "curves": False, "progress": False}, []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        gr.DistributedProgram("impala", "CartPole-v1", dir=folder, steps=10**7, **settings, **quiet).start() as run,
+    ):
+        while not marks or marks[-1][1] - marks[0][1] < task["warm_up"] + task["seconds"]:
+            time.sleep(1)
+            if run.updates:
+                marks.append((run.env_steps, time.time()))
+    print(json.dumps(marks))
+
+
+def measure(command):
+    """Steady trained steps per second, and seconds until the first were reported."""
+    started = time.time()
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    marks = json.loads(next(line for line in lines if line.startswith("[[")))
+    first, *_, last = (mark for mark in marks if mark[1] >= marks[0][1] + TIMES["warm_up"])
+    return (last[0] - first[0]) / (last[1] - first[1]), marks[0][1] - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer-python", help="the Python that has RLlib")
+    parser.add_argument("--peer-options", type=str.split, help="instead of trying each of them")
+    parser.add_argument("--num-envs", type=int, default=SETTINGS["num_envs"], help="of each actor, for both")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        run_greenroom(arguments.child)
+        return
+    print(device.fingerprint())
+    task = json.dumps(SETTINGS | TIMES | {"num_envs": arguments.num_envs})
+    peer = [arguments.peer_python, str(Path(__file__).with_name("rllib_impala.py")), task]
+    if not (best := arguments.peer_options):
+        trials = [(measure(peer + options)[0], options) for options in PEER_OPTIONS]
+        print(f"RLlib's options: {[(round(rate), ' '.join(options)) for rate, options in trials]}", flush=True)
+        best = max(trials)[1]
+    ours = [sys.executable, __file__, "--child", task]
+    pairs = [(measure(ours), measure(peer + best)) for _ in range(arguments.repeats)]
+    for label, side in (("Greenroom", 0), ("RLlib", 1)):
+        rate, start_up = (statistics.median(pair[side][i] for pair in pairs) for i in (0, 1))
+        print(f"{label}: {rate:,.0f} trained steps/s; {start_up:.0f} s from launch to the first")
+    ratios = [mine[0] / theirs[0] for mine, theirs in pairs]
+    print(f"ratio: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""What one replay can take in through Ray, and what a block, a batch and a set of weights cost.
+
+`make bench-intake`, on an idle machine. The blocks hold real Pong steps, and are made before the clock starts.
+"""
+
+import itertools
+import pickle
+import time
+
+import numpy as np
+import ray
+import torch
+
+import greenroom as gr
+from greenroom.agents.definition import Budget, Compute
+from greenroom.agents.dqn.agent import DQNAgent
+from greenroom.envs.config import AtariConfig, EnvConfig
+from greenroom.envs.source import EnvSource
+from greenroom.networks.custom import load_weights
+from greenroom.replay.blocks import Block
+from greenroom.runs.trees import tensor_to_array
+from greenroom.runtime import device
+from greenroom.runtime.cluster import hosts, session
+from greenroom.runtime.cluster.courier import as_tensors
+from greenroom.runtime.cluster.messages import Appetite, Bulletin, Parcel, Receipt, Tick, Weights
+from greenroom.runtime.cluster.placement import Claim
+
+SECONDS, BLOCK_STEPS, BATCH, FEEDERS = 10, 16, 32, 2
+CPU = Compute(device=torch.device("cpu"))
+
+
+def record(env, encoder, count):
+    rng, rows, parcels = np.random.default_rng(0), env.reset(0), []
+    for _ in range(count):
+        parts, ticks = [], []
+        for tick in range(BLOCK_STEPS):
+            actions = rng.integers(env.spec.actions.num_values, size=env.num_streams)
+            parts.append(encoder.encode(rows, actions, {}))
+            ticks.append(Tick(parts[-1].steps, ((tick + 1) * env.num_streams,), []))
+            rows = env.step(actions)
+        parcels.append(Parcel({"main": Block.concatenate(parts)}, ticks, 0, True, 1.0, 0.0, {}))
+    return parcels
+
+
+@ray.remote(num_cpus=0)
+class Feeder:
+    """Has one block in flight, as an actor does."""
+
+    def __init__(self, exchange, number, parcels):
+        self.exchange, self.number, self.parcels = exchange, number, itertools.cycle(parcels)
+        exchange.call("join", number, number).result()
+
+    def run(self, seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self.exchange.call("insert", self.number, next(self.parcels)).result()
+
+
+@ray.remote(num_cpus=0)
+class Sampler:
+    """Asks for a prioritized batch as soon as it has the last, and returns new priorities."""
+
+    def __init__(self, exchange):
+        self.exchange, self.receipt, self.rng = exchange, None, np.random.default_rng(0)
+
+    def run(self, seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            grant = self.exchange.call("batch", self.receipt).result()
+            self.receipt = Receipt(grant.name, grant.ids, self.rng.random(BATCH))
+
+
+@ray.remote(num_cpus=0)
+class Follower:
+    def __init__(self, agent):
+        torch.set_num_threads(1)
+        self.network = agent.make_network(CPU)
+
+    def fetch(self, handles):
+        started = time.perf_counter()
+        load_weights(self.network, as_tensors(ray.get(handles[0])))
+        return time.perf_counter() - started
+
+
+def rates(exchange, callers, seconds=SECONDS):
+    """Steps, blocks and batches a second, and the share of a core that replay's process used."""
+    before, started = exchange.call("report", True).result(), time.monotonic()
+    ray.get([caller.run.remote(seconds) for caller in callers])
+    after, seconds = exchange.call("report", True).result(), time.monotonic() - started
+    columns = [after.metrics["roles"][name] for name in ("blocks_per_second", "updates_per_second", "replay_busy")]
+    return (after.env_steps - before.env_steps) / seconds, *columns
+
+
+def measure_replay(design, parcels):
+    exchange = hosts.spawn("replay", Claim("replay", session.nodes()[0], {}), {"OMP_NUM_THREADS": "1"})
+    exchange.build("exchange:Exchange", None, {"main": design}, 0, FEEDERS, None, None).result()
+    bulletin = Bulletin(Weights(hosts.put({}), {"main": 1}), {}, 0, 0)
+    exchange.call("enrol", {"main": Appetite(BATCH, 1, 0)}, bulletin, None).result()
+    exchange.call("begin").result()
+    feeders, sampler = [Feeder.remote(exchange, i, parcels) for i in range(FEEDERS)], Sampler.remote(exchange)
+    while exchange.call("peek").result().env_steps < design.capacity:  # from here on, each step evicts another
+        rates(exchange, feeders, 2)
+    rates(exchange, [sampler], 1)
+    steps, blocks, _, busy = rates(exchange, feeders)
+    print(f"blocks alone: {steps:,.0f} steps/s; {busy / blocks * 1e3:.2f} ms of replay's processor time a block")
+    _, _, batches, busy = rates(exchange, [sampler])
+    print(f"batches of {BATCH} alone: {batches:.0f} a second; {busy / batches * 1e3:.2f} ms a batch")
+    for _ in range(3):
+        steps, _, batches, _ = rates(exchange, [*feeders, sampler])
+        print(f"both: {steps:,.0f} steps/s in, {batches:.0f} batches/s out", flush=True)
+
+
+def measure_weights(agent):
+    network, follower, costs = agent.make_network(CPU), Follower.remote(agent), []
+    for _ in range(40):
+        started = time.perf_counter()
+        arrays = {name: tensor_to_array(tensor) for name, tensor in network.state_dict().items()}
+        handle = hosts.put(arrays)
+        costs.append((time.perf_counter() - started, ray.get(follower.fetch.remote([handle]))))
+    publish, fetch = np.median(costs, 0) * 1e3
+    size = sum(array.nbytes for array in arrays.values()) / 1e6
+    print(f"weights of {size:.1f} MB: {publish:.1f} ms to publish; {fetch:.1f} ms for an actor on the node to take")
+
+
+def main():
+    print(device.fingerprint())
+    env = EnvSource.create("PongNoFrameskip-v4", EnvConfig(), AtariConfig()).batched(seed=0, role="actor")
+    replay = {"max_replay_size": 1_000_000, "prioritized": True, "samples_per_insert": None}
+    config = gr.DQNConfig(**DQNAgent.presets["nature"] | replay)
+    agent = DQNAgent(env.spec, config, Budget(steps=None, num_envs=env.num_streams), {})
+    parcels = record(env, agent.replay_design().encoder(), 32)
+    size = np.mean([len(pickle.dumps(parcel)) for parcel in parcels]) / 1e3
+    print(f"a block: {BLOCK_STEPS * env.num_streams} steps, {size:.0f} kB")
+    with session.connected("local", dashboard=False):
+        measure_replay(agent.replay_design(), parcels)
+        measure_weights(agent)
+
+
+if __name__ == "__main__":
+    main()
