@@ -25,7 +25,7 @@ from greenroom.runtime.cluster.courier import as_tensors
 from greenroom.runtime.cluster.messages import Appetite, Bulletin, Parcel, Receipt, Tick, Weights
 from greenroom.runtime.cluster.placement import Claim
 
-SECONDS, BLOCK_STEPS, BATCH, FEEDERS = 10, 16, 32, 2
+SECONDS, BLOCK_STEPS, BATCH, FEEDERS = 10, 20, 32, 4
 CPU = Compute(device=torch.device("cpu"))
 
 
@@ -38,7 +38,7 @@ def record(env, encoder, count):
             parts.append(encoder.encode(rows, actions, {}))
             ticks.append(Tick(parts[-1].steps, ((tick + 1) * env.num_streams,), []))
             rows = env.step(actions)
-        parcels.append(Parcel({"main": Block.concatenate(parts)}, ticks, 0, True, 1.0, 0.0, {}))
+        parcels.append(Parcel({"main": Block.concatenate(parts)}, ticks, 0, 1, 1.0, 0.0, {}))
     return parcels
 
 
@@ -105,9 +105,12 @@ def measure_replay(design, parcels):
     print(f"blocks alone: {steps:,.0f} steps/s; {busy / blocks * 1e3:.2f} ms of replay's processor time a block")
     _, _, batches, busy = rates(exchange, [sampler])
     print(f"batches of {BATCH} alone: {batches:.0f} a second; {busy / batches * 1e3:.2f} ms a batch")
-    for _ in range(3):
-        steps, _, batches, _ = rates(exchange, [*feeders, sampler])
-        print(f"both: {steps:,.0f} steps/s in, {batches:.0f} batches/s out", flush=True)
+    for count in (FEEDERS // 2, FEEDERS):  # calls are served in turn, so the sampler's share falls with the count
+        steps, _, batches, _ = np.transpose([rates(exchange, [*feeders[:count], sampler], 5) for _ in range(5)])
+        print(
+            f"{count} feeders and the sampler: {np.median(steps):,.0f} steps/s in ({min(steps):,.0f} to "
+            f"{max(steps):,.0f}), {np.median(batches):.0f} batches/s out"
+        )
 
 
 def measure_weights(agent):

@@ -102,6 +102,19 @@ class Obedient(Signed):
         return super().step(action)
 
 
+class Seizing(Counting):
+    """In training, it hangs in its first episode."""
+
+    def __init__(self, role):
+        super().__init__(length=9)
+        self.at = 5 if role == "actor" else None
+
+    def step(self, action):
+        if self.t == self.at:
+            RELEASE.wait(120)
+        return super().step(action)
+
+
 class Spaced(gym.Env):
     """Emits samples of any space."""
 

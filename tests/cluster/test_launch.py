@@ -156,8 +156,9 @@ def test_vertex_gets_a_pool_per_role_and_a_run_folder_on_the_mount(capsys):
     assert (command, resume) == (["greenroom", "launch", "node", "--", *TRAIN], "--resume")
     assert folder.startswith("--dir=/gcs/b/runs/greenroom-")
 
-    assert main([*VERTEX, *machines, "--dry-run", "--", *TRAIN]) == 0
+    assert main([*VERTEX, *machines, "--dry-run", "--", "resume", "gs://b/old"]) == 0
     printed = json.loads(capsys.readouterr().out)["jobSpec"]["workerPoolSpecs"][0]
+    assert printed["containerSpec"]["args"] == ["--", "resume", "/gcs/b/old"]
     assert printed["machineSpec"] == {"machineType": "g2", "acceleratorType": "NVIDIA_L4", "acceleratorCount": 1}
     assert printed["containerSpec"]["env"] != learner["containerSpec"]["env"]
 

@@ -24,11 +24,11 @@ def test_the_learner_stays_home_unless_its_gpu_is_elsewhere_and_replay_follows_i
     assert place(moved, "learner", GPU=1) + place(moved, "replay") == ["b", "b"]
 
 
-def test_actors_spread_by_cores_and_reserve_one_only_while_there_are_some():
+def test_actors_spread_by_cores_and_reserve_only_what_is_asked_for():
     nodes = placement(a={"CPU": 2}, b={"CPU": 6})
     claims = [nodes.claim("actor", {}) for _ in range(12)]
     assert [claim.node.id for claim in claims].count("b") == 9
-    assert sum(claim.resources.get("CPU", 0) for claim in claims) == 8
+    assert place(nodes, "evaluator", CPU=6) == ["b"]
 
 
 def test_a_replay_on_its_own_node_has_it_alone():
@@ -54,7 +54,7 @@ def test_a_node_whose_gpu_another_job_holds_comes_second():
     ("settings", "message"),
     [
         ({"device": "cuda"}, "never give the learner GPU=1: home has CPU=8. Change learner_resources or device"),
-        ({"actor_resources": {"CPU": 4}}, "never give the actor CPU=4 beside 1 learner and 1 actor"),
+        ({"actor_resources": {"CPU": 5}}, "never give the actor CPU=5 beside 1 actor"),
         ({"evaluator_resources": {"TPU": 1}}, "never give the evaluator TPU=1"),
         ({"replay_resources": {"CPU": 1.5}}, "whole number"),
         ({"replay_node": "own"}, "needs a node besides the learner's"),

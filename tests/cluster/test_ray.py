@@ -92,10 +92,7 @@ def test_old_weights_are_freed_while_an_attached_actor_sleeps():
     settings = {"network": network, "actors": 1, "eval_episodes": 0, "block_steps": 2, "checkpoint_every": 10**6}
     with program("toys:Counting", **settings).start(paused=True) as run:
         guest = Guest.remote()
-        joining = guest.join.remote(run.name)
-        while not ray.wait([joining], timeout=0.2)[0]:  # the limiter holds it back like any other
-            run.step()
-        joined_at = ray.get(joining)
+        joined_at = ray.get(guest.join.remote(run.name))
         for _ in range(40):
             run.step()
         wait_until(lambda: stored() < 6e6)

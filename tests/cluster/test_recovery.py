@@ -193,3 +193,38 @@ def test_a_checkpoint_fetches_only_the_chunks_that_are_new(monkeypatch):
     monkeypatch.setattr(Shelf, "lend", lambda shelf, key: fetched.append(key) or lend(shelf, key))
     gr.resume("run", steps=900, actors=2)
     assert len(fetched) == len(list(Path("run/checkpoints/chunks").iterdir())) - on_disk > 0
+
+
+def test_an_actor_that_always_hangs_before_its_first_episode_ends_ends_the_run():
+    toys.RELEASE.clear()
+    try:
+        with pytest.raises(gr.RunError, match=r"(?s)2 times in a row.*sent nothing"):
+            train("toys:Seizing", steps=10_000, actors=1, block_steps=1, actor_timeout=0.5, max_failures=2)
+    finally:
+        toys.RELEASE.set()
+    assert summary("run")["episodes"] == 0 < summary("run")["env_steps"]
+
+
+def test_replay_stands_in_beside_the_learner_when_its_own_node_is_gone(cluster):
+    cluster.nodes["store"] = {"CPU": 1}
+    with program(replay_node="own").start() as run:
+        go_on(run)
+        del cluster.nodes["store"]
+        cluster.living("replay")[0].kill()
+        assert run.weights()  # it waits out the restart
+        go_on(run)
+        assert [process.claim.node.id for process in cluster.processes if process.role == "replay"] == ["store", "home"]
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_lost_learner_waits_for_the_node_that_it_needs_unless_it_is_stopped(returns, cluster, caplog):
+    cluster.nodes["licensed"] = {"CPU": 2, "licence": 1}
+    with program(learner_resources={"licence": 1}).start() as run:
+        go_on(run)
+        node = cluster.nodes.pop("licensed")
+        cluster.living("learner")[0].kill()
+        wait_until(lambda: "Waiting for a lost node" in caplog.text)
+        if returns:
+            cluster.nodes["licensed"] = node
+            go_on(run)
+    assert ("Stopped with a checkpoint" in caplog.text) == returns

@@ -215,3 +215,17 @@ def test_an_attached_actor_feeds_replay_and_follows_the_weights():
     assert [row["episode_return"] for row in table("run", "actor") if row["actor"] == "attached"] == ["7.0"] * episodes
     gr.EnvironmentLoop(env, late).run(num_episodes=3)
     assert late.finished
+
+
+def test_a_paused_learner_keeps_no_one_from_attaching_and_leaving():
+    with program("toys:Counting", actors=1, block_steps=4).start(paused=True) as run:
+        wait_until(lambda: run._now().waiting and run._now().owed)
+        with gr.attach(run.name) as actor:
+            gr.EnvironmentLoop(gr.make_env("toys:Counting"), actor).run_episode()
+    assert [row["actor"] for row in table("run", "actor")].count("attached") == 1
+
+
+def test_a_resumed_program_keeps_its_number_of_actors(cluster):
+    train(steps=60, actors=3)
+    with gr.DistributedProgram("dqn", dir="run", resume=True, steps=None).start(paused=True):
+        assert len(cluster.living("actor")) == 3

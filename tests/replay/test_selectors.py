@@ -19,7 +19,7 @@ class Items:
 
     def add(self, count):
         none = np.zeros(count, bool)
-        published, withdrawn, _ = self.index.append(np.zeros(count, int), none, none)
+        published, withdrawn = self.index.append(np.zeros(count, int), none, none)
         self.selector.refresh(published + withdrawn)
         return self
 

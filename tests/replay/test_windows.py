@@ -1,5 +1,7 @@
 """Replay against data that identifies itself: an observation spells out its stream, episode and step."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -84,7 +86,7 @@ events = st.lists(
     depth=st.integers(1, 4),
     padding=st.sampled_from(["zero", "repeat"]),
     prioritized=st.booleans(),
-    block=st.integers(1, 7),
+    block=st.integers(1, 7) | st.integers(40, 90),
 )
 def test_replay_holds_exactly_the_right_windows(events, capacity, window, depth, padding, prioritized, block):
     streams = Streams(depth, padding)
@@ -117,6 +119,20 @@ def test_replay_holds_exactly_the_right_windows(events, capacity, window, depth,
         assert batch.valid[i].tolist() == [t + offset <= end for offset in range(window)]
         assert np.array_equal(batch.observation["image"][i], [stack(s, e, step, depth, padding) for step in steps])
     assert replay._index.is_item(replay.draw(200).ids).all()
+
+
+@given(events=events, capacity=st.integers(40, 60))
+def test_large_blocks_and_packed_images_change_nothing(events, capacity):
+    streams = Streams(3, "zero")
+    by_row, by_block = (make_replay(streams.spec, capacity=capacity, selector=Prioritized(0.6)) for _ in "ab")
+    for _ in range(3):
+        rows = [streams.next(*event) for event in events + [(0, "go")] * 5]
+        add(by_block, Rows.concatenate(rows))
+        for row in rows:
+            add(by_row, row)
+    plain, packed = by_row.sample(50)[1], by_block.sample(50, packed=True)[1]
+    packed.observation["image"] = pickle.loads(pickle.dumps(packed.observation["image"])).unpack()
+    assert_same(plain.columns(), packed.columns())
 
 
 @given(events=events, split=st.integers(10, 39), capacity=st.integers(20, 60), prioritized=st.booleans())

@@ -96,9 +96,10 @@ class SequencePolicy:
         if rows.first.any():
             before[rows.first] = network.initial_state.numpy(force=True)
         previous = np.where(rows.first, 0, memory[PREVIOUS_ACTION][rows.stream])
-        given = (rows.observation, previous, rows.reward.astype(np.float32))
+        feedback = (previous, rows.reward.astype(np.float32))
         device = network.initial_state.device
-        steps = network.steps(*to_tensors(nest.apply(lambda leaf: leaf[:, None], given), device))
+        observation = network.inputs.forward(to_tensors(rows.observation, device))
+        steps = Steps(observation, *(to_tensors(each[:, None], device) for each in feedback))
         output, after = network.forward(steps, torch.from_numpy(before).to(device))
         actions, extras = self._choose(state, rows, output[:, 0])
         memory[STATE][rows.stream], memory[PREVIOUS_ACTION][rows.stream] = after.numpy(force=True), actions

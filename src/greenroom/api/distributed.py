@@ -1,17 +1,23 @@
 """A run with actors that goes on in the background, under the caller's control."""
 
+import atexit
 import contextlib
 import signal
+import sys
 import threading
+from collections.abc import Callable
 from concurrent import futures
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from greenroom.api.plan import layered
 from greenroom.api.run import Run, TrainResult
 from greenroom.api.training import PathLike, open_run
 from greenroom.core.errors import InputError, RunError
 from greenroom.core.settings import AUTO, Count, Settings, check
+from greenroom.runs.folder import RunFolder
 from greenroom.runtime.cluster.messages import Lost, Report
 from greenroom.runtime.interrupts import StopRequest
 
@@ -27,12 +33,16 @@ class DistributedProgram:
         agent: Any,
         env: Any = AUTO,
         *,
-        actors: int = 1,
+        actors: int = AUTO,
         dir: PathLike | None = None,
         config: PathLike | Settings | None = None,
         resume: bool = False,
         **settings: Any,
     ) -> None:
+        if actors is AUTO:
+            saved = RunFolder(Path(dir)) if resume and dir is not None else None
+            named = layered(saved.config if saved and saved.holds_run() else None, layered(config, {}))
+            actors = named.get("actors") or 1
         settings["actors"] = check("actors", actors, Count)
         self._opening = open_run(agent, env, dir, config, resume, settings)
         self._stop = StopRequest()
@@ -57,7 +67,10 @@ class DistributedProgram:
         self._started = run.assembly.team  # type: ignore[attr-defined]
         self._team.paused = paused
         if paused:
-            self._ask("allow", 0)
+            self._allow(0)
+        atexit.register(self.stop)
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that there is a checkpoint
         threading.Thread(target=self._execute, args=(run, stack), name="greenroom-program", daemon=True).start()
         return self
 
@@ -70,6 +83,8 @@ class DistributedProgram:
             self._result.set_exception(error)
         else:
             self._result.set_result(result)
+        finally:
+            atexit.unregister(self.stop)
 
     @property
     def _team(self) -> "Team":
@@ -77,22 +92,24 @@ class DistributedProgram:
             raise InputError("This program is not running. Call start() first.")
         return self._started
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _at_work(self, question: Callable[["Team"], Any]) -> Any:
+        """Waits out a restart. Gives None once the run has ended well, and else raises whatever ended it."""
         team = self._team
-        with team.lifeline:
-            if team.at_work:
-                with contextlib.suppress(Lost):
-                    return team.ask(method, *arguments)
-                raise RunError("The learner or replay was lost, and the run is going back to its last checkpoint.")
-        self._result.result()  # raises whatever ended it
-        raise RunError("This program has ended.")
+        while not self._result.done():
+            with team.lifeline, contextlib.suppress(Lost):
+                if team.at_work:
+                    return question(team)
+            futures.wait([self._result], 0.05)
+        self._result.result()
+        return None
+
+    def _allow(self, updates: int | None) -> int:
+        """Returns the count at which the learner will stop."""
+        limit = self._at_work(lambda team: team.ask("allow", updates))
+        return self._team.updates + (updates or 0) if limit is None else limit
 
     def _now(self) -> Report:
-        with contextlib.suppress(RunError):
-            return self._ask("peek")
-        if self._result.done():
-            self._result.result()
-        return self._team.report
+        return self._at_work(lambda team: team.ask("peek")) or self._team.report
 
     @property
     def name(self) -> str:
@@ -114,17 +131,17 @@ class DistributedProgram:
     def pause(self) -> None:
         """Returns once the learner has finished the batches that it holds."""
         self._team.paused = True
-        self._await_updates(self._ask("allow", 0))
+        self._await_updates(self._allow(0))
 
     def unpause(self) -> None:
         self._team.paused = False
-        self._ask("allow", None)
+        self._allow(None)
 
     def step(self, updates: int = 1) -> None:
         """Has the paused learner make exactly this many updates, and waits for them and for the data they need."""
         if not self._team.paused:
             raise InputError("Only a paused learner can be stepped. Call pause(), or start(paused=True).")
-        self._await_updates(self._ask("allow", check("updates", updates, Count)))
+        self._await_updates(self._allow(check("updates", updates, Count)))
 
     def _await_updates(self, total: int) -> None:
         restarts = self._team.starts
@@ -139,11 +156,8 @@ class DistributedProgram:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """A copy of the newest that the learner has published. They are current after `step` and `pause`."""
-        with self._team.lifeline:
-            if self._team.at_work:
-                return self._team.tensors(self._team.ask("weights"))
-        self._result.result()
-        return {name: tensor.clone() for name, tensor in self._final_weights.items()}
+        newest = self._at_work(lambda team: team.tensors(team.ask("weights")))
+        return newest or {name: tensor.clone() for name, tensor in self._final_weights.items()}
 
     def wait(self, timeout: float | None = None) -> TrainResult:
         """Until the run has spent its budget. Raises whatever ended it, or TimeoutError."""

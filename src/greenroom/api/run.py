@@ -55,7 +55,8 @@ class Run:
             advice = f"Make room, then run: {folder.command('resume')}" if assembly.progress.env_steps else "Make room."
             raise RunError(f"Cannot write to {folder.path}: {error.strerror}. {advice}") from error
         if stop.signal is not None:
-            log.warning("Stopped with a checkpoint. To continue: %s", folder.command("resume"))
+            saved = "with a checkpoint" if summary["checkpoint"] == summary["env_steps"] else "without a new checkpoint"
+            log.warning("Stopped %s. To continue: %s", saved, folder.command("resume"))
         elif not summary["updates"]:
             log.warning("The run ended before its first update, so nothing was learned. Give it a larger budget.")
         return TrainResult(

@@ -1,6 +1,7 @@
 """`greenroom launch`: flags, then `--`, then the command that the job runs."""
 
 import os
+import re
 import sys
 import time
 import uuid
@@ -88,9 +89,10 @@ def _slurm(parser: Parser, flags: list[str], command: list[str]) -> int:
     parser.add_argument("--dry-run", action="store_true", help="print the script, and submit nothing")
     parser.add_argument("--sbatch", action="append", metavar="OPTION", help="any other, as in --sbatch=--qos=long")
     parser.add_argument("--setup", action="append", metavar="LINE", help="shell to run first, as in 'module load cuda'")
+    parser.add_argument("--own-replay-node", action="store_true", help="the second node is for replay")
     add_settings(parser, "the job", slurm.SlurmConfig)
     values = _read(parser, flags, command)
-    config, own = slurm.SlurmConfig.pick(values), []
+    config, own = slurm.SlurmConfig.pick(values), ["--own-replay-node"] * ("own_replay_node" in values)
     if settings := _training(command, config.nodes):
         folder = str(settings.get("dir") or f"runs/{_new_name(config.job_name)}")
         if Path(folder, "run.json").expanduser().exists() and not settings.get("resume"):
@@ -114,6 +116,8 @@ def _vertex(parser: Parser, flags: list[str], command: list[str]) -> int:
     add_settings(parser, "the job", vertex.VertexConfig)
     values = _read(parser, flags, command)
     config = vertex.VertexConfig.pick(values)
+    if command[0] in ("train", "resume"):
+        command = [re.sub(r"^(--[\w-]+=)?gs://", r"\1/gcs/", word) for word in command]
     nodes = 1 + config.actor_nodes + bool(config.replay_machine) + bool(config.evaluator_machine)
     if settings := _training(command, nodes):
         if not (settings.get("dir") or config.bucket):

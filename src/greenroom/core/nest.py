@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optree
 
 Nest = Any
 
 
 def apply(function: Callable[..., Any], nest: Nest, *others: Nest) -> Nest:
-    return optree.tree_map(function, nest, *others)
+    return function(nest, *others) if type(nest) is np.ndarray else optree.tree_map(function, nest, *others)
 
 
 def leaves(nest: Nest) -> list[Any]:

@@ -16,6 +16,7 @@ from greenroom.core import nest
 from greenroom.core.nest import Nest
 
 Extras = dict[str, np.ndarray]
+_FIRST, _MID, _LAST = dm_env.StepType
 
 
 class TimeStep(dm_env.TimeStep):
@@ -36,10 +37,9 @@ def time_step(
     legal: np.ndarray | None,
 ) -> TimeStep:
     if first:
-        step = TimeStep(dm_env.StepType.FIRST, None, None, observation)
+        step = TimeStep(_FIRST, None, None, observation)
     else:
-        kind = dm_env.StepType.LAST if last else dm_env.StepType.MID
-        step = TimeStep(kind, np.float64(reward), np.float64(discount), observation)
+        step = TimeStep(_LAST if last else _MID, np.float64(reward), np.float64(discount), observation)
     step.info, step.legal = info, legal
     return step
 
@@ -60,15 +60,16 @@ class Rows:
     @classmethod
     def stack(cls, steps: Sequence[dm_env.TimeStep], first_stream: int = 0) -> "Rows":
         """One row per time step, copied, in consecutive streams."""
-        first = [step.step_type == dm_env.StepType.FIRST for step in steps]
+        kinds, rewards, discounts, observations = zip(*steps, strict=True)
+        first = [kind == _FIRST for kind in kinds]
         masks = [getattr(step, "legal", None) for step in steps]
         return cls(
             stream=np.arange(first_stream, first_stream + len(steps)),
-            observation=nest.apply(lambda *leaves: np.array(leaves), *(step.observation for step in steps)),
-            reward=np.array([0.0 if new else s.reward for s, new in zip(steps, first, strict=True)], float),
-            discount=np.array([1.0 if new else s.discount for s, new in zip(steps, first, strict=True)], float),
+            observation=nest.apply(lambda *leaves: np.array(leaves), *observations),
+            reward=np.array([0.0 if new else each for each, new in zip(rewards, first, strict=True)], float),
+            discount=np.array([1.0 if new else each for each, new in zip(discounts, first, strict=True)], float),
             first=np.array(first),
-            last=np.array([step.step_type == dm_env.StepType.LAST for step in steps]),
+            last=np.array([kind == _LAST for kind in kinds]),
             legal=None if masks[0] is None else np.array(masks),
             info=[getattr(step, "info", {}) for step in steps],
         )

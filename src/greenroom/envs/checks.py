@@ -1,6 +1,8 @@
 """Holds an environment to its own spec, so that nothing bad reaches replay."""
 
+import math
 from collections.abc import Mapping
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from greenroom.core.rows import TimeStep, time_step
 from greenroom.core.specs import EnvironmentSpec, is_categorical, is_discrete
 
 _LARGEST = float(np.finfo(np.float32).max)  # networks and replay work in float32
+_FEW = 32  # up to this many numbers, Python compares faster than NumPy
 
 
 class _Breach(Exception):
@@ -29,6 +32,8 @@ class _Leaf:
             self._high = np.minimum(spec.maximum.astype(float), _LARGEST)
         whole_byte = spec.dtype == np.uint8 and np.all(self._low <= 0) and np.all(self._high >= 255)
         self._cannot_exceed = bool(whole_byte)
+        ends = (np.broadcast_to(end, spec.shape).ravel() for end in (self._low, self._high))
+        self._listed = [end.tolist() for end in ends] if math.prod(spec.shape) <= _FEW else None
 
     def read(self, observation: Any) -> np.ndarray:
         """A copy in the spec's type: environments often reuse their buffers."""
@@ -44,12 +49,18 @@ class _Leaf:
             raise _Breach(f"{self._label} with shape {value.shape} where its spec says {self._spec.shape}")
         if self._cannot_exceed and value.dtype == np.uint8:
             return value
-        if not ((value >= self._low) & (value <= self._high)).all():
+        if not self._within_bounds(value):
             self._out_of_bounds(value)
         converted = value.astype(self._spec.dtype, copy=False)
         if converted is not value and converted.dtype.kind != "f" and (converted != value).any():
             raise _Breach(f"{self._label} with {value.dtype} values that its spec's {converted.dtype} cannot hold")
         return converted
+
+    def _within_bounds(self, value: np.ndarray) -> bool:
+        if self._listed is None:
+            return bool(((value >= self._low) & (value <= self._high)).all())
+        (low, high), numbers = self._listed, value.ravel().tolist()
+        return all(map(le, low, numbers)) and all(map(le, numbers, high))
 
     def _out_of_bounds(self, value: np.ndarray) -> None:
         if not (finite := np.abs(value.astype(float)) <= _LARGEST).all():
@@ -127,7 +138,7 @@ class Checker:
 
 def _scalar(field: str, value: Any) -> float:
     try:
-        number = float(value if isinstance(value, float | int) else np.asarray(value).item())
+        number = float(value if isinstance(value, (float, int)) else np.asarray(value).item())
     except (TypeError, ValueError):
         raise _Breach(f"a {field} of {value!r} instead of one number") from None
     if not abs(number) <= _LARGEST:

@@ -91,6 +91,8 @@ def _run_command(command: Sequence[str], address: str, signals: _Signals, desk: 
             desk.news = desk.news._replace(stopping=True)
 
     signals.listener = pass_on
+    if signals.number is not None:  # it came while Ray started
+        pass_on(signals.number)
     status = process.wait()
     return status if status >= 0 else 128 - status
 

@@ -1,5 +1,6 @@
 """Networks that read sequences: a torso, a memory and a head, or the user's own recurrent module."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -76,7 +77,7 @@ class Composed(SequenceNetwork):
         observation, shape = steps.observation, steps.reward.shape
         if self.custom:  # it may work in place, and a learner reads the same input twice
             observation = nest.apply(torch.clone, observation)
-        with torch.autocast(state.device.type, torch.bfloat16, enabled=self._bfloat16):
+        with torch.autocast(state.device.type, torch.bfloat16) if self._bfloat16 else contextlib.nullcontext():
             features = self.body(observation).flatten(1).float()
         if self.memory is not None:
             action, reward = F.one_hot(steps.previous_action, self._actions), steps.reward.tanh()[..., None]

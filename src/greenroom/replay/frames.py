@@ -1,6 +1,8 @@
 """Images in replay: each frame is compressed and kept once, and stacks are rebuilt when sampled."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import lz4.block
@@ -9,6 +11,25 @@ from dm_env import specs
 
 from greenroom.core.errors import InputError
 from greenroom.core.specs import FrameStack
+
+
+@dataclass(slots=True)
+class PackedImages:
+    """A batch's images, small enough to send: each frame is there once, and still compressed."""
+
+    data: bytes
+    edges: list[int]  # of the frames in `data`
+    position: np.ndarray  # [..., depth] the frames of each image; one past the last is a blank
+    frame_bytes: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]  # of one image
+
+    def unpack(self) -> np.ndarray:
+        data, size = self.data, self.frame_bytes
+        frames = [lz4.block.decompress(data[start:end], size) for start, end in itertools.pairwise(self.edges)]
+        frames.append(bytes(size))
+        joined = bytearray().join([frames[i] for i in self.position.ravel().tolist()])
+        return np.frombuffer(joined, self.dtype).reshape(*self.position.shape[:-1], *self.shape)
 
 
 class FrameCodec:
@@ -40,17 +61,15 @@ class FrameCodec:
             frames.append(lz4.block.compress(newest, store_size=False))
         return frames
 
-    def rebuild(self, histories: np.ndarray, fetch: Callable[[np.ndarray], Sequence[Any]]) -> np.ndarray:
+    def pack(self, histories: np.ndarray, fetch: Callable[[np.ndarray], Sequence[Any]]) -> PackedImages:
         """Images for `histories` [..., rows], whose last axis runs up to each image's own row."""
         rows = histories[..., -self.depth :]
         unique, position = np.unique(rows, return_inverse=True)
-        frames = [lz4.block.decompress(frame, self.frame_bytes) for frame in fetch(unique)]
-        position = position.reshape(rows.shape)
+        frames, position = fetch(unique), position.reshape(rows.shape)
         if self._blank is not None:
             position[..., :-1][rows[..., :-1] == rows[..., 1:]] = len(frames)
-            frames.append(self._blank)
-        joined = bytearray().join([frames[i] for i in position.ravel().tolist()])
-        return np.frombuffer(joined, self._spec.dtype).reshape(*rows.shape[:-1], *self._spec.shape)
+        edges = [0, *itertools.accumulate(map(len, frames))]
+        return PackedImages(b"".join(frames), edges, position, self.frame_bytes, self._spec.dtype, self._spec.shape)
 
     def forget_streams(self) -> None:
         self._expected.clear()

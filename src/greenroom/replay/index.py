@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BYTES_PER_SLOT = 9
+_MANY = 32  # rows from which array operations beat a loop
 
 
 def slots_for(capacity: int) -> int:
@@ -59,14 +60,33 @@ class RowIndex:
         self._open: dict[int, _OpenEpisode] = {}
 
     def append(self, stream: np.ndarray, first: np.ndarray, last: np.ndarray) -> Change:
-        change = Change([], [])
+        """This loop limits how many actors one replay serves. Memory views index three times as fast as arrays."""
+        published, withdrawn = change = Change([], [])
+        if self._grows and self.end + len(stream) - self.oldest >= self.slots:
+            self._lay_out(2 * (self.slots + len(stream)), self.state_dict())
+        ahead, behind, slots, period = self._ahead.data, self._behind.data, self.slots, self.period or 1
         for name, starts, ends in zip(stream.tolist(), first.tolist(), last.tolist(), strict=True):
             if starts and name in self._open:  # cut short: the newest row serves as its final observation
-                self._close(name, change.published)
-            self._append_row(name, change.published)
+                self._close(name, published)
+            row, episode = self.end, self._open.get(name)
+            self.end = row + 1
+            ahead[row % slots] = behind[row % slots] = 0
+            if episode is None:
+                episode = self._open[name] = _OpenEpisode(deque(maxlen=self.history + 1), deque())
+            elif (previous := episode.recent[-1]) >= self.oldest:
+                behind[row % slots] = ahead[previous % slots] = row - previous
+                self.steps += 1
+            episode.recent.append(row)
+            episode.step = step = episode.step + 1
+            if step % period == 0:
+                episode.waiting.append((row, episode.recent[0], step))
+            if episode.waiting and step - episode.waiting[0][2] == self.window - 1:
+                self._publish(episode, published)
             if ends:
-                self._close(name, change.published)
-            self._make_room(change.withdrawn)
+                self._close(name, published)
+            if self.end - self.oldest >= slots:
+                self._make_room(withdrawn)
+        self._make_room(withdrawn)
         return change
 
     def cut(self, streams: range | None = None) -> list[int]:
@@ -79,23 +99,6 @@ class RowIndex:
 
     def open_steps(self) -> dict[int, int]:
         return {name: episode.step for name, episode in self._open.items()}
-
-    def _append_row(self, stream: int, published: list[int]) -> None:
-        row, slot = self.end, self.end % self.slots
-        self.end += 1
-        self._ahead[slot] = self._behind[slot] = 0
-        episode = self._open.get(stream)
-        if episode is None:
-            episode = self._open[stream] = _OpenEpisode(deque(maxlen=self.history + 1), deque())
-        elif (previous := episode.recent[-1]) >= self.oldest:
-            self._behind[slot] = self._ahead[previous % self.slots] = row - previous
-            self.steps += 1
-        episode.recent.append(row)
-        episode.step += 1
-        if episode.step % (self.period or 1) == 0:
-            episode.waiting.append((row, episode.recent[0], episode.step))
-        if episode.waiting and episode.step - episode.waiting[0][2] == self.window - 1:
-            self._publish(episode, published)
 
     def _close(self, stream: int, published: list[int]) -> None:
         episode = self._open.pop(stream)
@@ -111,22 +114,31 @@ class RowIndex:
             self.items += 1
             published.append(start)
 
+    def _evict_many(self, count: int, withdrawn: list[int]) -> None:
+        rows = np.arange(self.oldest, self.oldest + count)
+        self.oldest += count
+        self.steps -= int(np.count_nonzero(self._ahead[rows % self.slots]))
+        for _ in range(self.history + 1):
+            slots = rows % self.slots
+            self.withdraw(items := rows[self._published[slots]])
+            withdrawn += items.tolist()
+            rows = rows + self._ahead[slots]
+
     def _make_room(self, withdrawn: list[int]) -> None:
-        if self._grows:
-            if self.end - self.oldest >= self.slots:
-                self._lay_out(2 * self.slots, self.state_dict())
-            return
-        while self.steps > self.capacity or self.end - self.oldest >= self.slots:
+        if not self._grows and (excess := self.steps - self.capacity) >= _MANY:
+            self._evict_many(excess, withdrawn)  # a row frees one step at most
+        ahead, published, slots, reach = self._ahead.data, self._published.data, self.slots, range(self.history + 1)
+        while not self._grows and (self.steps > self.capacity or self.end - self.oldest >= slots):
             row = self.oldest
             self.oldest += 1
-            self.steps -= bool(self._ahead[row % self.slots])
-            for _ in range(self.history + 1):
-                slot = row % self.slots
-                if self._published[slot]:
-                    self._published[slot] = False
+            self.steps -= ahead[row % slots] > 0
+            for _ in reach:
+                slot = row % slots
+                if published[slot]:
+                    published[slot] = False
                     self.items -= 1
                     withdrawn.append(row)
-                row += int(self._ahead[slot])
+                row += ahead[slot]
 
     def withdraw(self, ids: np.ndarray) -> None:
         self._published[ids % self.slots] = False

@@ -67,7 +67,7 @@ class MixedReplay(Replay):
                     probability[where] = within * (weight if self._ratio is None else store.num_items)
         return Draw(np.where(is_shown, ~ids, ids), None if within is None else probability)
 
-    def read(self, draw: Draw) -> Batch:
+    def read(self, draw: Draw, *, packed: bool = False) -> Batch:
         is_shown = draw.ids < 0
         columns: dict[str, Any] = {"demonstration": is_shown}
 

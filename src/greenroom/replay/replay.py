@@ -126,12 +126,12 @@ class Replay:
             raise LookupError("Replay holds no complete window yet.")
         return Draw(*self._selector.draw(count, self._rng))
 
-    def sample(self, count: int) -> tuple[np.ndarray, Batch]:
+    def sample(self, count: int, *, packed: bool = False) -> tuple[np.ndarray, Batch]:
         draw = self.draw(count)
-        return draw.ids, self.read(draw)
+        return draw.ids, self.read(draw, packed=packed)
 
-    def read(self, draw: Draw) -> Batch:
-        """The windows of a draw. Nothing may be added between drawing and reading."""
+    def read(self, draw: Draw, *, packed: bool = False) -> Batch:
+        """The windows of a draw, with nothing added since. With `packed`, images may come as `PackedImages`."""
         assert self._storage is not None
         rows, lead = self._index.windows(draw.ids), self.windows.lead  # [B, T]
         valid = np.ones((len(rows), lead + rows.shape[1]), bool)
@@ -142,12 +142,13 @@ class Replay:
             rows = np.concatenate([before[:, :-1], rows], axis=1)
         records = self._storage.gather(rows)
         histories = self._index.preceding(rows[:, self._observed], self._encoder.stacked) if self._codecs else rows
-        observation = [
-            self._codecs[name].rebuild(histories, partial(self._storage.frames, name))
-            if name in self._codecs
-            else records[name][:, self._observed].copy()
-            for name in self._dtypes
-        ]
+        observation: list[Any] = []
+        for name in self._dtypes:
+            if name in self._codecs:
+                images = self._codecs[name].pack(histories, partial(self._storage.frames, name))
+                observation.append(images if packed else images.unpack())
+            else:
+                observation.append(records[name][:, self._observed].copy())
         names = [name for name in self._storage.names if name not in self._dtypes and name != STATE]
         columns = {name: records[name].copy() for name in names}
         return Batch(

@@ -29,8 +29,8 @@ class ClusterConfig(Settings):
 
     def for_budget(self, horizon: int, actors: int, num_envs: int) -> "ClusterConfig":
         """A block is large enough to repay its call, and too small to hold a noticeable part of the run."""
-        block = max(1, min(max(16, 64 // num_envs), horizon // (100 * actors * num_envs)))
-        config = self.fill(block_steps=min(block, self.given().get("weights_every", block)))
+        block = max(1, min(max(20, 100 // num_envs), horizon // (100 * actors * num_envs)))
+        config = self.fill(block_steps=block)
         return config.fill(weights_every=config.block_steps, actor_timeout=120, max_failures=3)
 
     def resources(self, role: str) -> dict[str, float]:

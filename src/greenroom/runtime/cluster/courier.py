@@ -71,7 +71,8 @@ class Courier:
         if self._reply and self._reply.done():
             self._read_reply()
         late = not self._reply and time.monotonic() - self._began_at >= _LONGEST_BLOCK_SECONDS
-        if late or len(self._ticks) >= self._config.block_steps:
+        due = (self._ticks_done - self._refreshed_at) % self._config.weights_every == 0
+        if late or due or len(self._ticks) >= self._config.block_steps:
             self._send()
         if self._incoming and self._incoming[1].done():
             self._adopt_weights()
@@ -83,27 +84,29 @@ class Courier:
     def _send(self) -> None:
         waiting_from = time.monotonic()
         self._read_reply()
-        now = time.monotonic()
-        wanted = not self._incoming and self._ticks_done - self._refreshed_at >= self._config.weights_every
+        self._reply = self._exchange.call("insert", self._session, self._parcel(waiting_from))
         self._asked_at = self._ticks_done
-        parcel = Parcel(
+        self._begin_block()
+
+    def _parcel(self, waiting_from: float) -> Parcel:
+        now, newest = time.monotonic(), self._incoming[0].updates if self._incoming else self.version
+        wanted = self._ticks_done - self._refreshed_at >= self._config.weights_every
+        return Parcel(
             blocks={name: Block.concatenate(parts) for name, parts in self._blocks.items() if parts},
             ticks=self._ticks,
             version=self.version,
-            wants_weights=wanted,
+            wants_newer_than=newest if wanted else None,
             seconds=now - self._began_at,
             waited=now - waiting_from,
             metrics=self.metrics,
         )
-        self._reply = self._exchange.call("insert", self._session, parcel)
-        self._begin_block()
 
     def _read_reply(self) -> None:
         if self._reply is None:
             return
         reply, self._reply = self._reply.result(), None
         self.status, self.env_steps = reply.status, reply.env_steps + sum(tick.steps for tick in self._ticks)
-        if reply.weights is not None:
+        if reply.weights is not None and not self._incoming:  # a slow transfer must not be outdated for ever
             self._incoming = reply.weights, self._exchange.fetch(reply.weights.handle)
             self._refreshed_at = self._asked_at
 
@@ -115,6 +118,7 @@ class Courier:
 
     def close(self) -> None:
         """Sends what is left, and ends its open episodes as truncations."""
+        self._exchange.call("excuse", self._session).result()
         if self._ticks:
             self._send()
         self._read_reply()

@@ -30,7 +30,8 @@ class _Session:
 
     label: int | str
     heard_at: float | None  # None while it waits for us
-    delivered: bool = False
+    episodes: int | None = None  # that it has finished; None until it has sent a step
+    excused: bool = False
 
 
 class Exchange:
@@ -113,7 +114,7 @@ class Exchange:
             updates=sum(rationing.updates.values()),
             phase=rationing.pretraining() or self._replays.warm_up(),
             silent={key: now - (each.heard_at or now) for key, each in self._sessions.items()},
-            delivered=frozenset(key for key, each in self._sessions.items() if each.delivered),
+            delivered={key: each.episodes for key, each in self._sessions.items() if each.episodes is not None},
             waiting=len(self._actors_waiting),
             opened=not self._absent,
             collected=self._over,
@@ -153,12 +154,21 @@ class Exchange:
         if session not in self._departed:
             self._sessions[session] = _Session(label, None)
             self._absent.discard(label)
-        return self._answer_later(session, -1)
+        # A guest's thread may be the one that steps the learner.
+        return self._answer_when(session, -1, at_once=session >= FIRST_GUEST)
 
     def beat(self, session: int, timed: bool) -> None:
         """A sign of life from the evaluator, and whether another is to be expected soon."""
         if session not in self._departed:
             self._sessions[session] = _Session("evaluator", time.monotonic() if timed else None)
+
+    def excuse(self, session: int) -> None:
+        """It is about to leave, so the limiter holds it no longer."""
+        if session in self._sessions:
+            self._sessions[session].excused = True
+        for waiting in [each for each in self._actors_waiting if each[0] == session]:
+            self._actors_waiting.remove(waiting)
+            self._answer(*waiting)
 
     def leave(self, session: int) -> None:
         """Its open episodes end as truncations, and whatever it still sends is dropped."""
@@ -170,7 +180,8 @@ class Exchange:
     def insert(self, session: int, parcel: Parcel) -> Future[Reply]:
         if session in self._sessions and not self._over:
             self._store(session, parcel)
-        return self._answer_later(session, parcel.version if parcel.wants_weights else None)
+        at_once = session in self._sessions and self._sessions[session].excused
+        return self._answer_when(session, parcel.wants_newer_than, at_once=at_once)
 
     def _store(self, session: int, parcel: Parcel) -> None:
         """Up to the tick that spends the budget."""
@@ -189,28 +200,35 @@ class Exchange:
             if rows:
                 block = parcel.blocks[name].head(rows)
                 replay.insert(dataclasses.replace(block, stream=block.stream + session * _STREAMS_PER_SESSION))
-        self.env_steps, self.episodes, self._sessions[session].delivered = steps, episodes, True
+        self.env_steps, self.episodes = steps, episodes
+        self._sessions[session].episodes = (self._sessions[session].episodes or 0) + len(records)
         self._records += records
         self._meters.note_parcel(parcel, age)
 
-    def _answer_later(self, session: int, version: int | None) -> Future[Reply]:
-        if session in self._sessions:
+    def _answer_when(self, session: int, version: int | None, *, at_once: bool) -> Future[Reply]:
+        future = Future[Reply]()
+        if at_once or session not in self._sessions:
+            self._answer(session, version, future)
+        else:
             self._sessions[session].heard_at = None
-        self._actors_waiting.append((session, version, future := Future[Reply]()))
+            self._actors_waiting.append((session, version, future))
         self._dispatch()
         return future
 
     # For the learner
 
-    def batch(self, receipt: Receipt | None) -> Future[Grant]:
+    def batch(self, receipt: Receipt | None, bulletin: Bulletin | None = None) -> Future[Grant]:
         if receipt is not None:
             self._meters.note_updates(self._rationing.settle(receipt))
+        if bulletin is not None:
+            self.publish(bulletin)
         self._learner_waiting.append(future := Future[Grant]())
         self._dispatch()
         return future
 
     def publish(self, bulletin: Bulletin) -> None:
-        self._weights = bulletin.weights
+        if bulletin.weights.updates > self._weights.updates:  # calls can overtake each other
+            self._weights = bulletin.weights
         self._meters.note_bulletin(bulletin)
         self._dispatch()
 

@@ -1,6 +1,7 @@
 """The Ray actors in which roles live. They import a role's code only once the user's code has arrived."""
 
 import asyncio
+import gc
 import logging
 import traceback
 from concurrent.futures import Future
@@ -55,6 +56,7 @@ class _Host:
             return _Failure.of(error)
         finally:
             log.disabled = False
+        gc.freeze()  # or each full collection would walk all of PyTorch
         return None
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -69,7 +71,9 @@ class _EventHost(_Host):
 
     async def call(self, method: str, *arguments: Any) -> Any:
         result = super().call(method, *arguments)
-        return await asyncio.wrap_future(result) if isinstance(result, Future) else result
+        if isinstance(result, Future):
+            return result.result() if result.done() else await asyncio.wrap_future(result)
+        return result
 
 
 def _as_future(reference: Any) -> Future[Any]:

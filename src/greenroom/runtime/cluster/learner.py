@@ -1,6 +1,5 @@
 """The role that updates the networks, from batches that are on their way while it works on the last."""
 
-import copy
 import pickle
 import time
 from concurrent import futures
@@ -11,6 +10,7 @@ import torch
 from greenroom.core import machine, nest, seeding
 from greenroom.core.rows import Batch
 from greenroom.networks.custom import load_weights
+from greenroom.replay.frames import PackedImages
 from greenroom.runs import trees
 from greenroom.runs.snapshots import require_finite
 from greenroom.runtime import device
@@ -78,30 +78,30 @@ class LearnerRole:
         self._publishing_seconds = time.thread_time() - cpu_before
         return bulletin
 
-    def _request(self, receipt: Receipt | None) -> tuple[Grant, Batch]:
-        grant = self._exchange.call("batch", receipt).result()
-        return grant, self._transfer.begin(nest.apply(copy.copy, grant.columns))
+    def _request(self, receipt: Receipt | None, bulletin: Bulletin | None = None) -> tuple[Grant, Batch]:
+        grant = self._exchange.call("batch", receipt, bulletin).result()
+        columns = nest.apply(lambda x: x.unpack() if isinstance(x, PackedImages) else x.copy(), grant.columns)
+        return grant, self._transfer.begin(columns)
+
+    def _until_publishing(self) -> float:
+        return max(0.0, self._published_at + self._publishing_seconds / _PUBLISHING_SHARE - time.monotonic())
 
     def run(self) -> None:
         """Until its process is ended."""
         readers = futures.ThreadPoolExecutor(_BATCHES_IN_FLIGHT, "greenroom-prefetch")
         coming = [readers.submit(self._request, None) for _ in range(_BATCHES_IN_FLIGHT)]
-        unpublished, publishing = False, None
-        self._published_at = time.monotonic()
+        unpublished, self._published_at = False, time.monotonic()
         while True:
             started = time.monotonic()
-            until_due = self._published_at + self._publishing_seconds / _PUBLISHING_SHARE - started
-            if unpublished and until_due <= 0:
-                if publishing is not None:
-                    publishing.result()  # so that they arrive in order
-                unpublished, publishing = False, self._exchange.call("publish", self._bulletin())
-                continue
-            done, _ = futures.wait(coming, until_due if unpublished else None, futures.FIRST_COMPLETED)
+            done, _ = futures.wait(coming, self._until_publishing() if unpublished else None, futures.FIRST_COMPLETED)
             self._waited += time.monotonic() - started
-            if done:
-                coming.remove(oldest := min(done, key=coming.index))
-                grant, batch = oldest.result()
-                self._transfer.finish(batch)
-                priorities = self._trainers[grant.name].update(batch, grant.queue_depth)
-                coming.append(readers.submit(self._request, Receipt(grant.name, grant.ids, priorities)))
-                unpublished = True
+            if not done:
+                self._exchange.call("publish", self._bulletin()).result()
+                unpublished = False
+                continue
+            coming.remove(oldest := min(done, key=coming.index))
+            grant, batch = oldest.result()
+            self._transfer.finish(batch)
+            receipt = Receipt(grant.name, grant.ids, self._trainers[grant.name].update(batch, grant.queue_depth))
+            unpublished = self._until_publishing() > 0
+            coming.append(readers.submit(self._request, receipt, None if unpublished else self._bulletin()))

@@ -54,7 +54,7 @@ class Parcel:
     blocks: dict[str, Block]  # by replay; a seat that made no move has none
     ticks: list[Tick]
     version: int  # the updates behind the weights that acted
-    wants_weights: bool
+    wants_newer_than: int | None  # a version, if it is time for new weights
     seconds: float  # since the previous parcel
     waited: float  # of those, for leave to go on
     metrics: Record
@@ -112,7 +112,7 @@ class Report:
     records: list[tuple[int, Record]] = field(default_factory=list)  # new episodes, with the step that ended each
     phase: dict[str, float] = field(default_factory=dict)
     silent: dict[int, float] = field(default_factory=dict)  # by session: seconds since it was last free to speak
-    delivered: frozenset[int] = frozenset()  # the sessions that have sent steps
+    delivered: dict[int, int] = field(default_factory=dict)  # by session that has sent steps: its finished episodes
     waiting: int = 0  # actors that have no leave to go on
     opened: bool = False  # every actor has joined
     collected: bool = False  # no more steps are taken

@@ -51,8 +51,10 @@ class Placement:
     def __init__(self, nodes: list[Node], home: str, replay_node: str | None) -> None:
         """`home` is the id of the node that holds the run folder."""
         self._nodes, self._home, self._replay_node = {node.id: node for node in nodes}, home, replay_node
+        self._lost_a_node = False
 
     def update(self, alive: list[Node]) -> None:
+        self._lost_a_node |= not self._nodes.keys() <= {node.id for node in alive}
         self._nodes = {node.id: self._nodes.get(node.id, node) for node in alive}
 
     def _pool(self, role: str) -> list[Node]:
@@ -67,18 +69,18 @@ class Placement:
         if role == "replay":
             if self._replay_node == "learner" or not (self._replay_node or self._pool(role)):
                 return learners
-            return [node for node in self._pool(role) or nodes if node not in learners]
+            others = [node for node in self._pool(role) or nodes if node not in learners]
+            return others or (learners if self._lost_a_node else [])
         apart = [node for node in self._holding("replay") if node not in learners]
         return self._pool(role) or [node for node in nodes if node not in apart]
 
     def is_displaced(self, claim: Claim) -> bool:
         """Whether it stands in on another node while one of its pool could take it."""
-        request = {name: amount for name, amount in claim.resources.items() if name != "CPU"}
         pool = self._pool(claim.role)
-        return claim.node not in pool and any(node.holds(request, node.total) for node in pool)
+        return claim.node not in pool and any(node.holds(claim.resources, node.total) for node in pool)
 
     def claim(self, role: str, request: dict[str, float]) -> Claim:
-        """Unless `request` names CPUs, an actor or a learner reserves one if one is free, and else none."""
+        """It reserves no more than `request`, or two runs could each wait for a core that the other holds."""
         if uneven := [name for name, amount in request.items() if amount > 1 and amount % 1]:
             raise InputError(f"{role}_resources: Ray needs a whole number, or a fraction below 1, for {uneven[0]}.")
         candidates = self.candidates(role)
@@ -89,13 +91,12 @@ class Placement:
             raise InputError(self._refusal(role, request, candidates))
 
         def rank(node: Node) -> tuple[bool, float]:
-            load = (node.busy_roles + 1) / node.cores
+            load = (node.busy_roles + 1) / max(node.free.get("CPU", 0), 0.5)
             order = {"actor": load, "replay": -node.total.get("memory", 0)}.get(role, node.id != self._home)
             return not node.holds(request, node.free), order
 
         node = min(fitting, key=rank)
-        one_core = {"CPU": 1.0} if role in ("actor", "learner") and node.holds({"CPU": 1}, node.free) else {}
-        node.claims.append(claim := Claim(role, node, one_core | request))
+        node.claims.append(claim := Claim(role, node, request))
         return claim
 
     def _refusal(self, role: str, request: dict[str, float], candidates: list[Node]) -> str:

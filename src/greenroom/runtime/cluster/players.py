@@ -81,7 +81,10 @@ class EvaluatorRole:
         self._beat_every, self._beaten_at = min(1.0, config.actor_timeout / 4), 0.0
 
     def obstacle_to_video(self) -> str | None:
-        return self._evaluator.obstacle_to_video()
+        self._beat()
+        obstacle = self._evaluator.obstacle_to_video()
+        self._rest()
+        return obstacle
 
     def _beat(self) -> None:
         if time.monotonic() - self._beaten_at >= self._beat_every:

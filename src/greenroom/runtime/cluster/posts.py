@@ -30,13 +30,15 @@ class Life:
     work: Future[Any] | None = None
     started_at: float | None = None
     useful: bool = False  # it has delivered steps or an evaluation
+    unfinished: bool = False  # it has delivered steps, but no episode's end
 
     def failure(self, report: Report, timeout: float) -> BaseException | None:
+        if self.session in report.delivered:
+            self.useful, self.unfinished = True, not report.delivered[self.session]
         for future in (self.started, self.built, self.work):
             if future is not None and future.done() and (error := future.exception()):
                 return error
         now = time.monotonic()
-        self.useful |= self.session in report.delivered
         if self.started_at is None and self.started.done():
             self.started_at = now
         if self.started_at and not self.built.done() and now - self.started_at > max(timeout, _STARTUP_SECONDS):
@@ -63,7 +65,9 @@ class Post:
         if isinstance(error, InputError):
             raise InputError(f"{self.name}: {error}")
         early = time.monotonic() - (self.life.started_at or time.monotonic()) < _EARLY_SECONDS
-        self.strikes = self.strikes + 1 if not self.life.useful or (early and not isinstance(error, Lost)) else 0
+        # A death may come from outside. But if each comes before any episode's end, only openings would be learned.
+        at_fault = early and (not isinstance(error, Lost) or self.life.unfinished)
+        self.strikes = self.strikes + 1 if at_fault or not self.life.useful else 0
         place = f"{self.name} on {self.life.claim.node.address}"
         if self.strikes >= config.max_failures:
             raise RunError(f"{place} failed {self.strikes} times in a row. The last time:\n{error}")

@@ -58,7 +58,7 @@ class Rationing:
             if (count := self._due(name, most)) > 0:
                 replay, appetite = self._replays[name], self._appetites[name]
                 queue_depth = replay.num_items if replay.is_queue else None
-                ids, batch = replay.sample(count * appetite.batch_size)
+                ids, batch = replay.sample(count * appetite.batch_size, packed=True)
                 if self._granted[name] >= appetite.pretrain_updates:
                     replay.limiter.record_sample(name, len(ids))
                 if self.idle:

@@ -37,6 +37,7 @@ class ClusterRunner:
         self._watchdog = Watchdog(ledger.config.stall_seconds, lambda: describe_stall(team, self._job is not None))
         self.weights: dict[str, torch.Tensor] | None = None  # of the last checkpoint
         team.on_episode, team.on_restart = ledger.reporter.episode, self._count_restart
+        team.stop_requested = lambda: stop.signal is not None
 
     def _count_restart(self, role: str) -> None:
         self._ledger.reporter.restarts[role] += 1
@@ -67,7 +68,7 @@ class ClusterRunner:
                 return self._ledger.finish("finished" if self._stop.signal is None else "stopped")
             except Lost as error:
                 if self._stop.signal is not None:  # as when a scheduler signals every process of a job
-                    log.warning("The learner or replay is gone, so the last checkpoint stands. %s", summary_of(error))
+                    log.warning("The learner or replay is gone, so nothing more is saved. %s", summary_of(error))
                     return self._ledger.reporter.summary("stopped")
                 lost, self._losses = True, self._losses + 1
                 if self._losses >= self._max_failures:
@@ -112,7 +113,7 @@ class ClusterRunner:
         """Until something may need doing."""
         team, config = self._team, self._ledger.config
         limit = min(env_steps, config.steps or env_steps) if collecting else env_steps
-        events = [team.exchange.call("watch", limit, for_settling), *([self._job[0]] if self._job else [])]
+        events = [team.watch(limit, for_settling), *([self._job[0]] if self._job else [])]
         futures.wait(events, _POLL_SECONDS, futures.FIRST_COMPLETED)
         team.poll()
         if self._job and self._job[0].done() and not self._job[0].exception():
@@ -163,7 +164,7 @@ class ClusterRunner:
             team.check_learner()
             if (last or self._stop.signal is not None) and team.report.learner_silent > config.stall_seconds:
                 raise Lost("It has stopped answering.")
-            futures.wait([team.exchange.call("watch", float("inf"), True)], _POLL_SECONDS)
+            futures.wait([team.watch(float("inf"), True)], _POLL_SECONDS)
         weights = team.tensors(team.ask("weights"))
         parts = team.capture(with_replay=config.keep_replays > 0)
         team.ask("hold", last)

@@ -1,8 +1,10 @@
 """Starts a run's roles on Ray, replaces those that fail, and speaks to them for the run folder."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
+import math
 import threading
 import time
 import uuid
@@ -25,7 +27,7 @@ from greenroom.runtime.cluster.chunks import Porter
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.cluster.courier import as_tensors
 from greenroom.runtime.cluster.exchange import FIRST_GUEST
-from greenroom.runtime.cluster.messages import Crashed, Report, Weights
+from greenroom.runtime.cluster.messages import Crashed, Lost, Report, Weights
 from greenroom.runtime.cluster.placement import Claim, Placement
 from greenroom.runtime.cluster.posts import Life, Post
 from greenroom.runtime.cluster.shipping import Shipment
@@ -36,6 +38,7 @@ from greenroom.runtime.reporter import by_learner
 log = logging.getLogger("greenroom")
 
 _SURVEY_EVERY_SECONDS = 2.0
+_RETURN_SECONDS = 900
 _FAREWELL_SECONDS = 3.0  # for environments to close
 
 
@@ -58,7 +61,8 @@ class Team:
         self.report = Report()
         self.on_episode: Callable[[int, Record], None] = lambda *_: None
         self.on_restart: Callable[[str], None] = lambda _: None
-        self.paused = self.at_work = False
+        self.stop_requested: Callable[[], bool] = lambda: False
+        self.paused = self.at_work = self._had_gpu = False
         self.starts = 0
         self.lifeline = threading.Lock()  # another thread holds it while it relies on `at_work`
         self._blueprint, self._config, self._designs, self._wants_gpu = blueprint, config, designs, wants_gpu
@@ -67,6 +71,7 @@ class Team:
         self._sessions = itertools.count()
         self._core: list[tuple[hosts.RayRemote, Claim]] = []
         self._learning: Future[None] = Future()
+        self._watch: tuple[tuple[Any, ...], Future[None]] | None = None
         run = blueprint.config
         self.actors = [Post("actor", index) for index in range(run.actors)]
         self.evaluator = Post("evaluator", 0) if run.eval_episodes or run.video or run.video_every else None
@@ -99,9 +104,44 @@ class Team:
         if "device" not in wanted.given():
             spare = any(node.holds({"GPU": 1}, node.free) for node in self._placement.candidates("learner"))
             wanted = wanted.fill(device="cuda" if request.get("GPU", self._wants_gpu and spare) else "cpu")
+            self._had_gpu |= any(node.total.get("GPU") for node in self._placement.candidates("learner"))
+            if self._wants_gpu and self._had_gpu and not spare:
+                log.warning("No GPU is free, so the learner runs on the CPU. To wait for one, set device to cuda.")
         if (named := device.parse(wanted.device)).type == "cuda":
             request.setdefault("GPU", (named.index or 0) + 1)
         return self._placement.claim("learner", request), wanted
+
+    def _claim_core(self) -> tuple[Claim, Claim, DeviceConfig]:
+        """After a loss, it waits a while for the nodes that they need to come back."""
+        for second in itertools.count():
+            self._placement.update(session.nodes())
+            try:
+                with contextlib.ExitStack() as undo:
+                    learner_claim, wanted = self._claim_learner()
+                    undo.callback(learner_claim.release)
+                    replay_claim = self._placement.claim("replay", self._config.resources("replay"))
+                    undo.pop_all()
+                break
+            except InputError as error:
+                if self.starts == 1:
+                    raise
+                if second >= _RETURN_SECONDS:
+                    raise RunError(f"A lost node did not come back in {second} s. {error}") from None
+                if second % 60 == 0:
+                    log.warning("Waiting for a lost node to come back. %s", error)
+            self._require_will_to_start()
+            time.sleep(1)
+        return learner_claim, replay_claim, wanted
+
+    def _claim(self, post: Post, *, again: bool) -> Claim | None:
+        """If it fitted once, the node that it needs may come back."""
+        with contextlib.suppress(*[InputError] * again):
+            return self._placement.claim(post.role, self._config.resources(post.role))
+        return None
+
+    def _require_will_to_start(self) -> None:
+        if self.stop_requested():
+            raise Lost("It had not started again.")
 
     def _spawn(self, claim: Claim, threads: int = 1) -> hosts.RayRemote:
         role, gpu = claim.role, claim.resources.get("GPU")
@@ -113,17 +153,15 @@ class Team:
         """From a checkpoint's parts, or from the initial "weights". Nothing moves until `begin`."""
         self.dismiss()
         self.starts += 1
-        self._placement.update(session.nodes())
         blueprint, run = self._blueprint, self._blueprint.config
-        learner_claim, wanted = self._claim_learner()
-        replay_claim = self._placement.claim("replay", self._config.resources("replay"))
-        claims = [self._placement.claim(post.role, self._config.resources(post.role)) for post in self._posts]
+        learner_claim, replay_claim, wanted = self._claim_core()
+        claims = [self._claim(post, again=self.starts > 1) for post in self._posts]
         self._note_crowding()
         node = learner_claim.node
         spare = machine.usable_cores(max(1, node.cores - node.busy_roles + 1))
         self.exchange, self._learner = self._spawn(replay_claim), self._spawn(learner_claim, spare)
         self._core = [(self.exchange, replay_claim), (self._learner, learner_claim)]
-        self._learning, self._porter = Future(), Porter(self.exchange)
+        self._learning, self._watch, self._porter = Future(), None, Porter(self.exchange)
 
         limits = (run.actors, run.steps, run.episodes)
         exchange_built = self.exchange.build(
@@ -131,9 +169,10 @@ class Team:
         )
         learner_built = self._learner.build("learner:LearnerRole", self._shipment, self.exchange, wanted)
         counts = {name: parts.get("collector", {}).get(name, 0) for name in ("env_steps", "episodes")}
-        self.report = Report(env_steps=counts["env_steps"])
+        self.report = Report(**counts)
         for post, claim in zip(self._posts, claims, strict=True):
-            self._fill(post, claim)
+            if claim:
+                self._fill(post, claim)
         self._await_start(exchange_built, replay_claim)
         if "collector" in parts and REPLAY not in parts:
             log.warning(NO_REPLAY)
@@ -156,10 +195,13 @@ class Team:
             log.warning(message, node.busy_roles, node.cores, node.address)
 
     def _await_start(self, built: Future[None], claim: Claim) -> None:
-        started = time.monotonic()
-        while not futures.wait([built], self._blueprint.config.stall_seconds).done:
-            message = "No progress for %.0f s: the %s has not started on %s. Other jobs may hold what it needs: %s."
-            log.warning(message, time.monotonic() - started, claim.role, claim.node.address, claim.resources)
+        message = "No progress for %d s: the %s has not started on %s. Other jobs may hold what it needs: %s."
+        for second in itertools.count(1):
+            if futures.wait([built], 1).done:
+                break
+            self._require_will_to_start()
+            if second % math.ceil(self._blueprint.config.stall_seconds) == 0:
+                log.warning(message, second, claim.role, claim.node.address, claim.resources)
         self.wait(built, f"The {claim.role}")
 
     def begin(self) -> None:
@@ -174,6 +216,12 @@ class Team:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         return self.wait(self.exchange.call(method, *arguments))
+
+    def watch(self, *condition: Any) -> Future[None]:
+        """As the exchange's, without the cost of a call while the same one is still open."""
+        if self._watch is None or self._watch[0] != condition or self._watch[1].done():
+            self._watch = condition, self.exchange.call("watch", *condition)
+        return self._watch[1]
 
     def poll(self, *, with_metrics: bool = False) -> Report:
         return self._absorb(self.ask("report", with_metrics))
@@ -243,11 +291,8 @@ class Team:
             if post.life and self._placement.is_displaced(post.life.claim):
                 log.warning("%s moves back to its pool.", post.name)
                 self._replace(post)
-            if post.life is None:
-                try:
-                    self._fill(post, self._placement.claim(post.role, self._config.resources(post.role)))
-                except InputError:  # it fitted once, so the node that it needs may come back
-                    continue
+            if post.life is None and (claim := self._claim(post, again=True)):
+                self._fill(post, claim)
         self._surveyed_at = time.monotonic()
 
     def dismiss(self, *, gently: bool = False) -> None:
