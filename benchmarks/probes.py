@@ -1,5 +1,6 @@
 """The value that each agent learns with default settings on tasks whose value is known. `make bench-probes`."""
 
+import sys
 import tempfile
 
 from support import QUIET, start_values
@@ -18,7 +19,7 @@ def worst_value(agent, task, seed):
         return max(start_values(folder), key=lambda learned: abs(learned - value))
 
 
-for agent in ("dqn", "r2d2", "impala"):
+for agent in sys.argv[1:] or ("dqn", "r2d2", "impala"):
     for task, (_, value) in PROBES.items():
         learned = [worst_value(agent, task, seed) for seed in range(5)]
         close = sum(abs(each / value - 1) <= 0.05 for each in learned)

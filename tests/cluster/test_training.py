@@ -68,6 +68,14 @@ def test_a_run_from_one_process_goes_on_with_actors(agent):
     assert gr.resume("run", steps=200, actors=2).updates > summary(TESTS / "data" / "format1" / agent)["updates"]
 
 
+@pytest.mark.parametrize("actors", [0, 2])
+def test_a_format_1_run_with_actors_opens_whole(actors):
+    shutil.copytree(TESTS / "data" / "format1" / "actors", "run")
+    assert_counters_add_up("run", 8)
+    before = summary("run")["updates"]
+    assert gr.resume("run", steps=112, actors=actors).updates > before > 0  # too few steps to warm up again
+
+
 @pytest.mark.parametrize("ratio", [0.1, 1, 32])
 @pytest.mark.parametrize("batch_size", [1, 256])
 @pytest.mark.parametrize("min_size", [1, 1_000])

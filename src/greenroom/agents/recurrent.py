@@ -92,19 +92,21 @@ class SequencePolicy:
     @torch.inference_mode()
     def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
         network, memory = self._network, state.memory
-        before = memory[STATE][rows.stream]  # a copy, for replay
-        if rows.first.any():
-            before[rows.first] = network.initial_state.numpy(force=True)
+        before, initial = memory[STATE][rows.stream], network.initial_state  # a copy, for replay
+        if before.size and rows.first.any():
+            before[rows.first] = initial.numpy(force=True)
         previous = np.where(rows.first, 0, memory[PREVIOUS_ACTION][rows.stream])
         feedback = (previous, rows.reward.astype(np.float32))
-        device = network.initial_state.device
+        device = initial.device
         observation = network.inputs.forward(to_tensors(rows.observation, device))
         steps = Steps(observation, *(to_tensors(each[:, None], device) for each in feedback))
-        output, after = network.forward(steps, torch.from_numpy(before).to(device))
+        output, after = network.forward(steps, to_tensors(before, device))
         actions, extras = self._choose(state, rows, output[:, 0])
-        memory[STATE][rows.stream], memory[PREVIOUS_ACTION][rows.stream] = after.numpy(force=True), actions
+        memory[PREVIOUS_ACTION][rows.stream] = actions
         extras[VERSION] = np.full(len(actions), network.version)
-        return actions, (extras | {STATE: before} if network.has_memory else extras)
+        if before.size:
+            memory[STATE][rows.stream], extras[STATE] = after.numpy(force=True), before
+        return actions, extras
 
 
 def without_idle_rows(batch: Batch) -> Batch:

@@ -78,6 +78,7 @@ class Checker:
         paths, leaves = nest.paths(spec.observations), nest.leaves(spec.observations)
         self._leaves = [_Leaf(name, path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
         self._arrange = nest.builder(spec.observations)
+        self._only = self._leaves[0] if paths == [()] else None  # the observation is one array
         self._actions = spec.actions
         self._masked: bool | None = None if use_action_mask and is_discrete(spec.actions) else False
         self.steps = 0
@@ -100,6 +101,8 @@ class Checker:
             raise InputError(f"The policy was given {breach}.") from None
 
     def _read(self, observation: Any) -> Any:
+        if self._only is not None:
+            return self._only.read(observation)
         return self._arrange([leaf.read(observation) for leaf in self._leaves])
 
     def _build(

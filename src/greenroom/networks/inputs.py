@@ -13,6 +13,7 @@ from greenroom.core.nest import Nest
 from greenroom.core.specs import FrameStack, ImageLayout, image_layout, is_categorical
 
 _CENTRED_GAIN = 255 / 64  # what is left after the mean is faint, so it is amplified
+_CPU = torch.device("cpu")
 
 
 class OneHot(nn.Module):
@@ -120,4 +121,4 @@ def _encoder(spec: specs.Array, center_images: bool) -> nn.Module:
 
 
 def to_tensors(arrays: Nest, device: torch.device) -> Nest:
-    return nest.apply(lambda array: torch.from_numpy(array).to(device), arrays)
+    return nest.apply(torch.from_numpy if device == _CPU else lambda array: torch.from_numpy(array).to(device), arrays)
