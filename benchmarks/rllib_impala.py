@@ -54,6 +54,7 @@ def main():
         # Without these, Ray asks cloud metadata addresses and a public DNS server where it is.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ |= {"HOME": folder, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        os.environ["RAY_USAGE_STATS_REPORT_URL"] = ""  # or it reports that statistics are off
         os.environ["OMP_NUM_THREADS"] = "1"  # its processes outnumber the cores already
         marks = train(arguments.task, arguments.learners, arguments.vectorize, folder)
     print(json.dumps(marks))

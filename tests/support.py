@@ -68,7 +68,7 @@ def flags(agent="dqn", **settings):
 
 def start_command(*arguments, **options):
     """The real command in a process of its own, able to import the test environments."""
-    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.getenv("PYTHONPATH")])])}
     command = [sys.executable, "-m", "greenroom", *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, **options)
 

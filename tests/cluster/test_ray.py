@@ -32,6 +32,15 @@ from torch import nn
 import greenroom as gr
 from greenroom.runtime.cluster.node import RayNode
 
+LOOPBACK_ONLY = """
+import sys
+def refuse(event, arguments, record=open({record!r}, "a", 1)):
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", "localhost", None):
+        print(sys.argv[0], arguments[0], file=record)
+        raise OSError("refused")
+sys.addaudithook(refuse)
+"""
+
 
 def descendants(pid=None):
     return [process for process in psutil.Process(pid).children(recursive=True) if alive(process.pid)]
@@ -105,7 +114,11 @@ def test_old_weights_are_freed_while_an_attached_actor_sleeps():
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(number, status, monkeypatch, tmp_path_factory):
     """SIGTERM goes to every process at once, as a scheduler sends it."""
     monkeypatch.setenv("TMPDIR", str(scratch := tmp_path_factory.mktemp("t")))
-    command = start_command("train", "dqn", "--env", "toys:Parent", "--dir", "run", *flags(actors=1, eval_episodes=0))
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(LOOPBACK_ONLY.format(record=str(Path("strangers").absolute())))
+    monkeypatch.setenv("PYTHONPATH", str(Path("site").absolute()))
+    settings = flags(actors=1, eval_episodes=0, dashboard=number == signal.SIGINT)
+    command = start_command("train", "dqn", "--env", "toys:Parent", "--dir", "run", *settings)
     try:
         wait_until(lambda: checkpoints("run").numbers() or command.poll() is not None)
         processes = descendants(command.pid)
@@ -125,6 +138,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(number, statu
         pytest.fail(f"{psutil.Process(pid).cmdline()} lives on")
     assert number == signal.SIGKILL or last_checkpoint("run")["collector"]["env_steps"] == summary("run")["env_steps"]
     assert [*scratch.glob("*ray*"), *Path.home().iterdir()] == []
+    assert Path("strangers").read_text() == ""
 
 
 def test_an_existing_cluster_is_joined_with_its_token_and_left_running(monkeypatch):

@@ -237,3 +237,8 @@ def test_a_resumed_program_keeps_its_number_of_actors(cluster):
     train(steps=60, actors=3)
     with gr.DistributedProgram("dqn", dir="run", resume=True, steps=None).start(paused=True):
         assert len(cluster.living("actor")) == 3
+
+
+def test_impalas_default_batch_grows_with_the_environments_of_all_actors():
+    gr.train("impala", "toys:Counting", dir="run", steps=1_400, actors=3, eval_episodes=0, **QUIET)
+    assert last_checkpoint("run")["runner"]["settings"]["batch_size"] == 24

@@ -51,7 +51,10 @@ def with_defaults(config: IMPALAConfig, spec: EnvironmentSpec, budget: Budget, c
             "The learning rate is to fall to 0 over the run, but the run has no step limit. Give steps or "
             "learning_rate_decay_steps, or turn learning_rate_decay off."
         )
-    config = defaults.with_torso(config, spec, budget).fill(**_COMMON | _RECIPES[defaults.scale_of(spec, budget)])
+    recipe = _RECIPES[defaults.scale_of(spec, budget)]
+    # Each environment has unrolls on their way. The more updates those make, the staler the policy that they show.
+    batch_size = min(max(recipe["batch_size"], budget.num_envs // 2), PRESETS["acme"]["batch_size"])
+    config = defaults.with_torso(config, spec, budget).fill(**_COMMON | recipe | {"batch_size": batch_size})
     config = config.fill(
         sequence_period=config.unroll_length,
         queue_size=2 * config.batch_size,

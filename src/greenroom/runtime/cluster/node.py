@@ -9,6 +9,7 @@ from greenroom.core.errors import RunError
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # or the dashboard reports that they are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its address by routing to a public DNS server
     "RAY_enable_metrics_collection": "0",
     "RAY_raylet_liveness_self_check_interval_ms": "5000",  # to join again soon after being given up for dead
