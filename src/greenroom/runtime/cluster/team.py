@@ -1,6 +1,5 @@
 """Starts a run's roles on Ray, replaces those that fail, and speaks to them for the run folder."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
@@ -16,19 +15,19 @@ from typing import Any
 import torch
 
 from greenroom.core import machine
-from greenroom.core.errors import InputError, RunError
+from greenroom.core.errors import RunError
 from greenroom.core.protocols import Record
 from greenroom.core.sealed import REPLAY
 from greenroom.replay import ReplayDesign
-from greenroom.runtime import device
 from greenroom.runtime.blueprint import Blueprint
-from greenroom.runtime.cluster import hosts, learner, session
+from greenroom.runtime.cluster import hosts, learner
 from greenroom.runtime.cluster.chunks import Porter
+from greenroom.runtime.cluster.claims import Claims
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.cluster.courier import as_tensors
 from greenroom.runtime.cluster.exchange import FIRST_GUEST
 from greenroom.runtime.cluster.messages import Crashed, Lost, Report, Weights
-from greenroom.runtime.cluster.placement import Claim, Placement
+from greenroom.runtime.cluster.placement import Claim
 from greenroom.runtime.cluster.posts import Life, Post
 from greenroom.runtime.cluster.shipping import Shipment
 from greenroom.runtime.config import DeviceConfig
@@ -38,7 +37,6 @@ from greenroom.runtime.reporter import by_learner
 log = logging.getLogger("greenroom")
 
 _SURVEY_EVERY_SECONDS = 2.0
-_RETURN_SECONDS = 900
 _FAREWELL_SECONDS = 3.0  # for environments to close
 
 
@@ -62,12 +60,12 @@ class Team:
         self.on_episode: Callable[[int, Record], None] = lambda *_: None
         self.on_restart: Callable[[str], None] = lambda _: None
         self.stop_requested: Callable[[], bool] = lambda: False
-        self.paused = self.at_work = self._had_gpu = False
+        self.paused = self.at_work = False
         self.starts = 0
         self.lifeline = threading.Lock()  # another thread holds it while it relies on `at_work`
-        self._blueprint, self._config, self._designs, self._wants_gpu = blueprint, config, designs, wants_gpu
+        self._blueprint, self._config, self._designs = blueprint, config, designs
         self._shipment = hosts.put(shipment)
-        self._placement = Placement(session.nodes(), session.home(), config.given().get("replay_node"))
+        self._claims = Claims(config, blueprint.device, wants_gpu=wants_gpu)
         self._sessions = itertools.count()
         self._core: list[tuple[hosts.RayRemote, Claim]] = []
         self._learning: Future[None] = Future()
@@ -76,7 +74,7 @@ class Team:
         self.actors = [Post("actor", index) for index in range(run.actors)]
         self.evaluator = Post("evaluator", 0) if run.eval_episodes or run.video or run.video_every else None
         self._posts = [*self.actors, *filter(None, [self.evaluator])]
-        self._surveyed_at, self._crowding_noted = time.monotonic(), False
+        self._surveyed_at = time.monotonic()
 
     @property
     def env_steps(self) -> int:
@@ -98,47 +96,6 @@ class Team:
         assert metrics is not None
         return by_learner(metrics["learners"]) | metrics["roles"]
 
-    def _claim_learner(self) -> tuple[Claim, DeviceConfig]:
-        """Ray shows a process only the GPUs that it reserved, so cuda:N reserves the first N + 1."""
-        request, wanted = self._config.resources("learner"), self._blueprint.device
-        if "device" not in wanted.given():
-            spare = any(node.holds({"GPU": 1}, node.free) for node in self._placement.candidates("learner"))
-            wanted = wanted.fill(device="cuda" if request.get("GPU", self._wants_gpu and spare) else "cpu")
-            self._had_gpu |= any(node.total.get("GPU") for node in self._placement.candidates("learner"))
-            if self._wants_gpu and self._had_gpu and not spare:
-                log.warning("No GPU is free, so the learner runs on the CPU. To wait for one, set device to cuda.")
-        if (named := device.parse(wanted.device)).type == "cuda":
-            request.setdefault("GPU", (named.index or 0) + 1)
-        return self._placement.claim("learner", request), wanted
-
-    def _claim_core(self) -> tuple[Claim, Claim, DeviceConfig]:
-        """After a loss, it waits a while for the nodes that they need to come back."""
-        for second in itertools.count():
-            self._placement.update(session.nodes())
-            try:
-                with contextlib.ExitStack() as undo:
-                    learner_claim, wanted = self._claim_learner()
-                    undo.callback(learner_claim.release)
-                    replay_claim = self._placement.claim("replay", self._config.resources("replay"))
-                    undo.pop_all()
-                break
-            except InputError as error:
-                if self.starts == 1:
-                    raise
-                if second >= _RETURN_SECONDS:
-                    raise RunError(f"A lost node did not come back in {second} s. {error}") from None
-                if second % 60 == 0:
-                    log.warning("Waiting for a lost node to come back. %s", error)
-            self._require_will_to_start()
-            time.sleep(1)
-        return learner_claim, replay_claim, wanted
-
-    def _claim(self, post: Post, *, again: bool) -> Claim | None:
-        """If it fitted once, the node that it needs may come back."""
-        with contextlib.suppress(*[InputError] * again):
-            return self._placement.claim(post.role, self._config.resources(post.role))
-        return None
-
     def _require_will_to_start(self) -> None:
         if self.stop_requested():
             raise Lost("It had not started again.")
@@ -154,9 +111,10 @@ class Team:
         self.dismiss()
         self.starts += 1
         blueprint, run = self._blueprint, self._blueprint.config
-        learner_claim, replay_claim, wanted = self._claim_core()
-        claims = [self._claim(post, again=self.starts > 1) for post in self._posts]
-        self._note_crowding()
+        again = self.starts > 1
+        learner_claim, replay_claim, wanted = self._claims.core(self._require_will_to_start if again else None)
+        claims = [self._claims.post(post.role, again=again) for post in self._posts]
+        self._claims.note_crowding()
         node = learner_claim.node
         spare = machine.usable_cores(max(1, node.cores - node.busy_roles + 1))
         self.exchange, self._learner = self._spawn(replay_claim), self._spawn(learner_claim, spare)
@@ -187,12 +145,6 @@ class Team:
             self.ask("allow", 0)
         self.poll()
         self.at_work = True
-
-    def _note_crowding(self) -> None:
-        if (node := self._placement.crowded()) and not self._crowding_noted:
-            self._crowding_noted = True
-            message = "%d actor and learner processes share the %d cores of %s, so each runs slower than it could."
-            log.warning(message, node.busy_roles, node.cores, node.address)
 
     def _await_start(self, built: Future[None], claim: Claim) -> None:
         message = "No progress for %d s: the %s has not started on %s. Other jobs may hold what it needs: %s."
@@ -286,12 +238,12 @@ class Team:
             self._survey(posts)
 
     def _survey(self, posts: list[Post]) -> None:
-        self._placement.update(session.nodes())
+        self._claims.survey()
         for post in posts:
-            if post.life and self._placement.is_displaced(post.life.claim):
+            if post.life and self._claims.placement.is_displaced(post.life.claim):
                 log.warning("%s moves back to its pool.", post.name)
                 self._replace(post)
-            if post.life is None and (claim := self._claim(post, again=True)):
+            if post.life is None and (claim := self._claims.post(post.role, again=True)):
                 self._fill(post, claim)
         self._surveyed_at = time.monotonic()
 
