@@ -28,6 +28,7 @@ SPACE = spaces.Dict(image=spaces.Box(0, 255, (9, 9, 1), np.uint8), vector=spaces
 
 def build(name, spec, parts=None, compute=CPU, **settings):
     torch.manual_seed(0)
+    settings.pop("weights_every", None)  # a preset's word to the runner
     agent = AGENTS[name](spec, AGENTS[name].config_type(**settings), Budget(steps=10**6, num_envs=3), parts or {})
     network = agent.make_network(compute)
     return agent, network, agent.make_learner(network, compute, 0)

@@ -176,11 +176,11 @@ def test_render_plays_the_same_episodes(monkeypatch, capsys):
 def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(terminal, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     reader, writer = pty.openpty() if terminal else os.pipe()
+    screen = subprocess.Popen(["cat"], stdin=reader, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    os.close(reader)
     with open(writer, "w", encoding="utf-8") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stream)
         train(progress=True)
-        stream.flush()
-        shown = os.read(reader, 1 << 16).decode()
-    os.close(reader)
+    shown = screen.communicate(timeout=120)[0].decode()
     assert "steps 100" in shown
     assert ("━" in shown) == terminal

@@ -185,7 +185,7 @@ def test_a_newer_format_is_refused():
 def test_a_format_1_run_opens_whole():
     shutil.copytree(TESTS / "data" / "format1" / "dqn", "run")
     parts = last_checkpoint("run")
-    assert parts["replay"]["replays"]["main"]["limiter"]["steps"] == 96
+    assert parts["replay"]["replays"]["main"]["limiter"]["steps"] == 95  # the collector holds the newest row
     assert len(parts["replay"]["replays"]["main"]["storage"]["sealed"]) == 3
     assert gr.evaluate("run", episodes=3).episodes == 3
     assert gr.load_policy("run", which="latest").env_steps == 96

@@ -67,7 +67,7 @@ def run(layout: Layout, command: Sequence[str], *, patience: float) -> int:
             joined = signals.wait_for(lambda: desk.joined >= others, patience)
             _require_nodes(layout, joined, others - desk.joined, patience)
             stack.callback(_dismiss, desk)  # before Ray's head goes, or they would try to join it again
-        log.info("The cluster's %d nodes are up, with Ray at %s.", len(layout.pools), address)
+        log.info("Every node has joined, and Ray is at %s.", address)
         return _run_command(command, address, signals, desk)
 
 
