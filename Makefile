@@ -61,7 +61,7 @@ $(RLLIB)/installed: constraints.txt
 	touch $@
 
 bench-rllib: setup $(RLLIB)/installed
-	$(BIN)/python benchmarks/impala_speed.py --peer-python $(RLLIB)/bin/python
+	$(BIN)/python benchmarks/impala_speed.py --peer-python $(RLLIB)/bin/python $(FLAGS)
 
 bench-scaling: setup
 	$(BIN)/python benchmarks/scaling.py

@@ -10,7 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+
+import gymnasium as gym
 
 import greenroom as gr
 from greenroom.runtime import device
@@ -25,18 +28,19 @@ SETTINGS = {
     "baseline_cost": 0.05,
 }
 TIMES = {"warm_up": 3, "seconds": 12}
-PEER_OPTIONS = [
-    ["--learners", learners, "--vectorize", mode] for learners in "01" for mode in ("sync", "vector_entry_point")
-]
+MODES = ("sync", "vector_entry_point")  # Gymnasium's CartPole, a copy at a time or all at once in NumPy
 
 
 def run_greenroom(task):
     """Every step is trained on once, and the queue is bounded, so steps are trained as fast as they are counted."""
     settings = {name: task[name] for name in SETTINGS} | {"memory": None, "eval_episodes": 0}
+    env = "CartPole-v1"
+    if task["vectorize"] != "sync":
+        env = partial(gym.make_vec, env, settings.pop("num_envs"), task["vectorize"])
     quiet, marks = {"video": False, "curves": False, "progress": False}, []
     with (
         tempfile.TemporaryDirectory() as folder,
-        gr.DistributedProgram("impala", "CartPole-v1", dir=folder, steps=10**7, **settings, **quiet).start() as run,
+        gr.DistributedProgram("impala", env, dir=folder, steps=10**7, **settings, **quiet).start() as run,
     ):
         while not marks or marks[-1][1] - marks[0][1] < task["warm_up"] + task["seconds"]:
             time.sleep(1)
@@ -57,7 +61,9 @@ def measure(command):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", help="the Python that has RLlib")
-    parser.add_argument("--peer-options", type=str.split, help="instead of trying each of them")
+    parser.add_argument("--vectorize", choices=MODES, default="sync", help="for both")
+    parser.add_argument("--peer-vectorize", choices=MODES, help="for RLlib alone")
+    parser.add_argument("--peer-learners", default="0", help="RLlib's learner processes; with 0 its driver learns")
     parser.add_argument("--num-envs", type=int, default=SETTINGS["num_envs"], help="of each actor, for both")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
@@ -66,14 +72,11 @@ def main():
         run_greenroom(arguments.child)
         return
     print(device.fingerprint())
-    task = json.dumps(SETTINGS | TIMES | {"num_envs": arguments.num_envs})
+    task = json.dumps(SETTINGS | TIMES | {"num_envs": arguments.num_envs, "vectorize": arguments.vectorize})
     peer = [arguments.peer_python, str(Path(__file__).with_name("rllib_impala.py")), task]
-    if not (best := arguments.peer_options):
-        trials = [(measure(peer + options)[0], options) for options in PEER_OPTIONS]
-        print(f"RLlib's options: {[(round(rate), ' '.join(options)) for rate, options in trials]}", flush=True)
-        best = max(trials)[1]
+    peer += ["--learners", arguments.peer_learners, "--vectorize", arguments.peer_vectorize or arguments.vectorize]
     ours = [sys.executable, __file__, "--child", task]
-    pairs = [(measure(ours), measure(peer + best)) for _ in range(arguments.repeats)]
+    pairs = [(measure(ours), measure(peer)) for _ in range(arguments.repeats)]
     for label, side in (("Greenroom", 0), ("RLlib", 1)):
         rate, start_up = (statistics.median(pair[side][i] for pair in pairs) for i in (0, 1))
         print(f"{label}: {rate:,.0f} trained steps/s; {start_up:.0f} s from launch to the first")
