@@ -121,6 +121,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(number, statu
     command = start_command("train", "dqn", "--env", "toys:Parent", "--dir", "run", *settings)
     try:
         wait_until(lambda: checkpoints("run").numbers() or command.poll() is not None)
+        assert command.poll() is None, command.communicate()[1]
         processes = descendants(command.pid)
         sockets = [each for process in processes for each in process.net_connections()]
         hosts = {end.ip.removeprefix("::ffff:") for each in sockets for end in (each.laddr, each.raddr) if end}

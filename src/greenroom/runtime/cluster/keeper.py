@@ -65,9 +65,11 @@ def main() -> None:
     # A scheduler signals every process of a job, and the last checkpoint needs Ray's, which inherit this mask.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
     machine.adopt_orphans()  # such as a dead actor's simulator
-    folder = tempfile.mkdtemp(prefix="greenroom-ray-")
+    options = json.loads(sys.argv[1])
+    # The dashboard's sockets lie deep in this folder, and a socket's path may have 107 bytes.
+    folder = tempfile.mkdtemp(prefix="greenroom-ray-", dir="/tmp" if options["dashboard"] else None)
     try:
-        node = _start(folder, **json.loads(sys.argv[1]))
+        node = _start(folder, **options)
         print(json.dumps({"address": node.gcs_address, "dashboard": node.webui_url}), file=answer, flush=True)
         raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
         while os.getppid() == parent and raylet.is_running() and not select.select([lifeline], [], [], 0.5)[0]:
