@@ -18,10 +18,9 @@ from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
 from greenroom.replay.blocks import Block
-from greenroom.runs.trees import tensor_to_array
 from greenroom.runtime import device
 from greenroom.runtime.cluster import hosts, session
-from greenroom.runtime.cluster.courier import as_tensors
+from greenroom.runtime.cluster.courier import as_arrays, as_tensors
 from greenroom.runtime.cluster.messages import Appetite, Bulletin, Parcel, Receipt, Tick, Weights
 from greenroom.runtime.cluster.placement import Claim
 
@@ -117,7 +116,7 @@ def measure_weights(agent):
     network, follower, costs = agent.make_network(CPU), Follower.remote(agent), []
     for _ in range(40):
         started = time.perf_counter()
-        arrays = {name: tensor_to_array(tensor) for name, tensor in network.state_dict().items()}
+        arrays = as_arrays(network.state_dict())
         handle = hosts.put(arrays)
         costs.append((time.perf_counter() - started, ray.get(follower.fetch.remote([handle]))))
     publish, fetch = np.median(costs, 0) * 1e3

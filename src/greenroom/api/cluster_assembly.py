@@ -18,9 +18,9 @@ from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.networks.custom import load_weights
 from greenroom.replay import MixedReplay
 from greenroom.runs import files
-from greenroom.runs.trees import tensor_to_array
 from greenroom.runtime import device
 from greenroom.runtime.cluster import session, shipping
+from greenroom.runtime.cluster.courier import as_arrays
 from greenroom.runtime.cluster.messages import Lost, Weights
 from greenroom.runtime.cluster.runner import ClusterRunner
 from greenroom.runtime.cluster.team import Team
@@ -116,5 +116,5 @@ class ClusterAssembly(Assembly):
         return summary
 
     def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None:
-        handle = self.team.exchange.put({name: tensor_to_array(tensor) for name, tensor in weights.items()})
+        handle = self.team.exchange.put(as_arrays(weights))
         files.write_bytes(path, self._ask_evaluator("film", Weights(handle, dict.fromkeys(self.lineup.names, 0))))

@@ -60,7 +60,7 @@ class RowIndex:
         self._open: dict[int, _OpenEpisode] = {}
 
     def append(self, stream: np.ndarray, first: np.ndarray, last: np.ndarray) -> Change:
-        """This loop limits how many actors one replay serves. Memory views index three times as fast as arrays."""
+        """This loop limits how many actors one replay serves. Memory views spare it NumPy's scalars."""
         published, withdrawn = change = Change([], [])
         if self._grows and self.end + len(stream) - self.oldest >= self.slots:
             self._lay_out(2 * (self.slots + len(stream)), self.state_dict())

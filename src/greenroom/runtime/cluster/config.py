@@ -5,8 +5,6 @@ from typing import Literal
 
 from greenroom.core.settings import Amounts, Count, Paths, Positive, Settings, Variables, setting
 
-ROLES = ("learner", "replay", "actor", "evaluator")
-
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig(Settings):

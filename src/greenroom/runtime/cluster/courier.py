@@ -12,11 +12,16 @@ from greenroom.core.protocols import Record
 from greenroom.core.rows import Extras, Rows
 from greenroom.networks.custom import load_weights
 from greenroom.replay.blocks import Block, Encoder
+from greenroom.runs.trees import tensor_to_array
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.cluster.messages import Parcel, Remote, Reply, Tick, Weights
 from greenroom.runtime.lineup import Lineup
 
 _LONGEST_BLOCK_SECONDS = 1.0  # blocks are also a slow actor's sign of life
+
+
+def as_arrays(tensors: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor_to_array(tensor) for name, tensor in tensors.items()}
 
 
 def as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ from greenroom.runs.snapshots import require_finite
 from greenroom.runtime import device
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.cluster.courier import as_arrays
 from greenroom.runtime.cluster.messages import Appetite, Bulletin, Grant, Receipt, Remote, Weights
 from greenroom.runtime.config import DeviceConfig
 from greenroom.runtime.feed import Transfer
@@ -70,7 +71,7 @@ class LearnerRole:
     def _bulletin(self) -> Bulletin:
         started, cpu_before = time.monotonic(), time.thread_time()
         require_finite(state := self._lineup.network.state_dict())
-        handle = self._exchange.put({name: trees.tensor_to_array(tensor) for name, tensor in state.items()})
+        handle = self._exchange.put(as_arrays(state))
         weights = Weights(handle, {name: trainer.updates for name, trainer in self._trainers.items()})
         sums = {name: trainer.take_sums() for name, trainer in self._trainers.items()}
         bulletin = Bulletin(weights, sums, started - self._published_at, self._waited)

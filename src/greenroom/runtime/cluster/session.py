@@ -120,7 +120,3 @@ def nodes() -> list[Node]:
 
 def home() -> str:
     return ray.get_runtime_context().get_node_id()
-
-
-def address() -> str:
-    return ray.get_runtime_context().gcs_address
