@@ -7,13 +7,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from greenroom.agents.dmpo.config import DMPOConfig
+    from greenroom.agents.dmpo.loss import Candidates
     from greenroom.agents.dqn.config import DQNConfig
     from greenroom.agents.dqn.loss import Transitions
     from greenroom.agents.impala.config import IMPALAConfig
     from greenroom.agents.impala.loss import Unrolls
     from greenroom.agents.r2d2.config import R2D2Config
     from greenroom.agents.r2d2.loss import Sequences
-    from greenroom.api.actors import DQN, IMPALA, R2D2
+    from greenroom.api.actors import DMPO, DQN, IMPALA, R2D2
     from greenroom.api.attaching import AttachedActor, attach
     from greenroom.api.counter import Counter
     from greenroom.api.distributed import DistributedProgram
@@ -32,13 +34,15 @@ if TYPE_CHECKING:
     from greenroom.runs.loggers import CSVLogger, InMemoryLogger, TensorBoardLogger, TerminalLogger
 
 _MODULES = {
+    "agents.dmpo.config": ("DMPOConfig",),
+    "agents.dmpo.loss": ("Candidates",),
     "agents.dqn.config": ("DQNConfig",),
     "agents.dqn.loss": ("Transitions",),
     "agents.impala.config": ("IMPALAConfig",),
     "agents.impala.loss": ("Unrolls",),
     "agents.r2d2.config": ("R2D2Config",),
     "agents.r2d2.loss": ("Sequences",),
-    "api.actors": ("DQN", "IMPALA", "R2D2"),
+    "api.actors": ("DMPO", "DQN", "IMPALA", "R2D2"),
     "api.attaching": ("AttachedActor", "attach"),
     "api.counter": ("Counter",),
     "api.distributed": ("DistributedProgram",),
@@ -58,14 +62,17 @@ _MODULES = {
 }
 
 __all__ = [
+    "DMPO",
     "DQN",
     "IMPALA",
     "R2D2",
     "Actor",
     "AttachedActor",
     "CSVLogger",
+    "Candidates",
     "Checkpointer",
     "Counter",
+    "DMPOConfig",
     "DQNConfig",
     "DistributedProgram",
     "EnvironmentLoop",

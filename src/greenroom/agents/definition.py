@@ -73,7 +73,11 @@ def has_custom_network(parts: Mapping[str, Any]) -> bool:
 
 
 class Agent(Protocol):
-    """Builds each part on request, so that a runner can build it wherever that part is to live."""
+    """Builds each part on request, so that a runner can build it wherever that part is to live.
+
+    One whose dense layers alone repay threads, bfloat16 or a GPU says so with a true `wide`. One whose learner has
+    networks that the policy lacks names them in `not_in_snapshots`; a new run can then start from its checkpoints.
+    """
 
     name: ClassVar[str]
     config_type: ClassVar[type[Settings]]

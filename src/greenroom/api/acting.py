@@ -1,13 +1,21 @@
 """One stream of a batched policy, stepped by hand."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from greenroom.core.actions import ActionMap
 from greenroom.core.protocols import PREVIOUS_ACTION, Policy, PolicyState
 from greenroom.core.rows import Extras, Rows, TimeStep
-from greenroom.core.specs import EnvironmentSpec, first_action, is_discrete
+from greenroom.core.specs import EnvironmentSpec
+
+
+class Choice(NamedTuple):
+    own: Any  # the environment's own action
+    action: np.ndarray  # as rows hold it
+    extras: Extras
 
 
 @dataclass(frozen=True)
@@ -24,12 +32,13 @@ class Stream:
     def rows(self, step: TimeStep) -> Rows:
         return Rows.stack([step], self.seat)
 
-    def act(self, step: TimeStep) -> tuple[Any, Extras]:
-        """The environment's own action."""
+    @cached_property
+    def actions(self) -> ActionMap:
+        return ActionMap(self.spec.actions)
+
+    def act(self, step: TimeStep) -> Choice:
         actions, extras = self.policy.act(self.state, self.rows(step))
-        if is_discrete(self.spec.actions):
-            return self.spec.actions.dtype.type(actions[0] + first_action(self.spec.actions)), extras
-        return actions[0], extras
+        return Choice(self.actions.to_environment(actions).astype(self.spec.actions.dtype)[0], actions[0], extras)
 
     def note_executed(self, action: np.ndarray) -> None:
         if PREVIOUS_ACTION in self.state.memory:

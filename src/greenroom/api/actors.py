@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from greenroom.agents.definition import Agent, Budget
+from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
 from greenroom.agents.impala.agent import IMPALAAgent
 from greenroom.agents.r2d2.agent import R2D2Agent
@@ -21,8 +22,9 @@ from greenroom.core.protocols import Logger
 from greenroom.core.rows import Extras, TimeStep
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec
+from greenroom.networks.custom import require_finite
 from greenroom.replay import MixedReplay
-from greenroom.runs.snapshots import Snapshot, require_finite
+from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime import device
 from greenroom.runtime.config import DeviceConfig, RunConfig
 from greenroom.runtime.demonstrations import load_demonstrations, require_support
@@ -64,7 +66,7 @@ class LearningActor(PolicyActor):
         budget = Budget(steps=run.steps, num_envs=1, demonstrations=demonstrations is not None)
         values = with_preset(agent_type, run.preset, settings)
         self._lineup = lineup = Lineup(agent_type, spec, agent_type.config_type.pick(values), budget, parts, "single")
-        tuning = device.tune(DeviceConfig.pick(values), spec, custom_network=bool(lineup.custom))
+        tuning = device.tune(DeviceConfig.pick(values), lineup)
         if "threads" in settings:  # the process is the user's, so its threads change only on request
             torch.set_num_threads(tuning.threads)
         compute, self._seed = device.compute_for(tuning), partial(seeding.derive, run.seed)
@@ -81,7 +83,7 @@ class LearningActor(PolicyActor):
         learner = lineup.agents[0].make_learner(lineup.network, compute, self._seed("learner"))
         self._learning = Learning("main", learner, self._replay, compute.device, tuning.prefetch)
         self._logger, self._counter = logger, counter
-        self._log_every = run.for_budget(budget.horizon(spec), spec, episode_limit=None).log_every
+        self._log_every = run.for_budget(budget.horizon(spec), spec, episode_limit=None).log_every or 2**62
         self._logged_at, self._update_is_owed = 0, False
         super().__init__(lineup.policy("train"), spec, self._seed("policy"))
 
@@ -195,3 +197,9 @@ class IMPALA(LearningActor):
     """IMPALA for an `EnvironmentLoop`. Its settings are those of `IMPALAConfig`."""
 
     agent_type = IMPALAAgent
+
+
+class DMPO(LearningActor):
+    """DMPO for an `EnvironmentLoop`. Its settings are those of `DMPOConfig`."""
+
+    agent_type = DMPOAgent

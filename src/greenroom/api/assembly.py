@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,18 @@ from typing import Any
 import torch
 
 from greenroom.agents.definition import Budget
+from greenroom.api.origin import read_origin
 from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import Learner, Logger, require_methods
 from greenroom.core.settings import Settings
-from greenroom.core.spec_json import spec_from_json
 from greenroom.core.specs import EnvironmentSpec, require_compatible
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
 from greenroom.replay import MixedReplay
-from greenroom.runs import snapshots
 from greenroom.runtime import evaluate
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.cluster.config import ClusterConfig
@@ -107,14 +106,23 @@ class Assembly(ABC):
             raise InputError(f"Learning would never start: {reason}")
         log.warning("Learning will start only if episodes are short: %s", reason)
 
-    def _load_initial_weights(self) -> None:
-        if self.config.init_from is not None:
-            snapshot = snapshots.read(snapshots.find(Path(self.config.init_from), "best"))
-            require_compatible(self.lineup.spec, spec_from_json(snapshot.description["spec"]), self.source.name)
-            if (seating := snapshot.description["seating"]) != self.lineup.seating:
-                flag = "with" if seating == "shared" else "without"
-                raise InputError(f"The weights in {self.config.init_from} are for a run {flag} self_play.")
-            load_weights(self.lineup.network, snapshot.weights)
+    def _load_origin(self, learners: Mapping[str, Learner]) -> dict[str, Any]:
+        """Returns the learners' states that were loaded, if `init_from` is a checkpoint."""
+        if (source := self.config.init_from) is None:
+            return {}
+        origin, left_out = read_origin(source), getattr(self.plan.agent, "not_in_snapshots", None)
+        require_compatible(self.lineup.spec, origin.spec, self.source.name)
+        if origin.self_play != self.config.self_play:
+            raise InputError(f"The weights in {source} are for a run {'with' if origin.self_play else 'without'} self_play.")
+        if origin.weights is not None:
+            load_weights(self.lineup.network, origin.weights)
+            if left_out:
+                log.warning("A snapshot has no %s, which start afresh. To keep them, init_from RUN/checkpoints.", left_out)
+        elif not left_out:
+            raise InputError(f"{self.plan.agent.name}'s snapshots hold all its weights. Give the run folder or one of them.")
+        for name, state in (origin.learners or {}).items():
+            learners[name].load_state_dict(state)
+        return origin.learners or {}
 
     def _load_demonstrations(self, replay: MixedReplay) -> None:
         source = require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS])

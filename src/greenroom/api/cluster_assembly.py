@@ -63,9 +63,9 @@ class ClusterAssembly(Assembly):
         lineup = self.lineup
         with seeding.isolated(0):
             network = _CPU.frozen_copy(lineup.networks[0]).requires_grad_(True)
-            self._check_budget(lineup.agents[0].make_learner(network, _CPU, 0))
-        self._load_initial_weights()
-        parts: dict[str, Any] = {"weights": lineup.network.state_dict()}
+            self._check_budget(learner := lineup.agents[0].make_learner(network, _CPU, 0))
+        inherited = self._load_origin(dict.fromkeys(lineup.names, learner))
+        parts: dict[str, Any] = {"weights": lineup.network.state_dict(), "inherited": inherited}
         for name, design in self.designs.items():
             if design.demonstrations and isinstance(replay := design.build(0, capacity=1), MixedReplay):
                 self._load_demonstrations(replay)
@@ -80,7 +80,7 @@ class ClusterAssembly(Assembly):
         given = self.cluster.given()
         private = self._stack.enter_context(session.connected(self._address, dashboard=given.get("dashboard", False)))
         shipment = shipping.prepare((self.blueprint, self.cluster), given.get("ship", ()), same_disk=private)
-        wants_gpu = device.repays_gpu(self.lineup.spec, bool(self.lineup.custom))
+        wants_gpu = device.repays_gpu(self.lineup)
         self.progress = self.team = team = Team(
             self.blueprint, self.cluster, self.designs, shipment, wants_gpu=wants_gpu
         )

@@ -30,7 +30,7 @@ class LocalAssembly(Assembly):
         stack.callback(env.close)
         self._lay_out(env.spec, env.num_streams // env.spec.players)
         blueprint, lineup = self.blueprint, self.lineup
-        self.tuning = tuning = device.tune(blueprint.device, env.spec, custom_network=bool(lineup.custom))
+        self.tuning = tuning = device.tune(blueprint.device, lineup)
         stack.enter_context(device.threads(tuning.threads))
         machine.keep_freed_memory()
         compute = device.compute_for(tuning)
@@ -56,7 +56,7 @@ class LocalAssembly(Assembly):
 
     def start_afresh(self) -> None:
         self._check_budget(self.program.learnings[self.lineup.names[0]].learner)
-        self._load_initial_weights()
+        self._load_origin({name: learning.learner for name, learning in self.program.learnings.items()})
         self.program.collector.start()
         # An environment's state may hold something that cannot be saved: better to learn that now.
         trees.split(self.program.collector.state_dict(), lambda _: "")

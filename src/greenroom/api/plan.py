@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Agent
+from greenroom.api.origin import read_origin
 from greenroom.api.registry import BUILT_IN, find_agent, saved_name
 from greenroom.core import code, literals
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.settings import AUTO, Settings
 from greenroom.envs.config import AtariConfig, EnvConfig
-from greenroom.runs import config_file, episode_files, snapshots
+from greenroom.runs import config_file, episode_files
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.config import DeviceConfig, RunConfig
 
@@ -151,15 +152,11 @@ def _plain_kwargs(kwargs: Any) -> Any:
 
 
 def _architecture_of(source: str, agent_name: str, agent: type[Agent]) -> dict[str, Any]:
-    """The settings that give a snapshot's weights their shape and meaning."""
-    description = snapshots.read(snapshots.find(Path(source), "best")).description
-    if description["agent"] != agent_name and {description["agent"], agent_name} <= BUILT_IN.keys():
-        raise InputError(f"The weights in {source} are for {description['agent']}, not {agent_name}.")
-    return {
-        name: value
-        for name, value in description["settings"].items()
-        if name in agent.config_type.names("architecture")
-    }
+    """The settings that give a source's weights their shape and meaning."""
+    origin = read_origin(source)
+    if origin.agent != agent_name and {origin.agent, agent_name} <= BUILT_IN.keys():
+        raise InputError(f"The weights in {source} are for {origin.agent}, not {agent_name}.")
+    return {name: value for name, value in origin.settings.items() if name in agent.config_type.names("architecture")}
 
 
 def _without_unnamed(user_code: dict[str, Any]) -> dict[str, Any]:

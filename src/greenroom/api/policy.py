@@ -1,5 +1,8 @@
 """A trained policy on its own, for inference."""
 
+import copy
+import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -11,16 +14,17 @@ import torch
 from greenroom.agents.definition import Budget, Compute
 from greenroom.api.acting import Stream
 from greenroom.api.registry import BUILT_IN, find_agent
-from greenroom.core import code, literals, seeding
+from greenroom.core import code, literals, nest, seeding
 from greenroom.core.errors import InputError
 from greenroom.core.rows import time_step
 from greenroom.core.spec_json import spec_from_json, spec_to_json
-from greenroom.core.specs import EnvironmentSpec, count_actions, is_discrete
+from greenroom.core.specs import EnvironmentSpec, count_actions, is_continuous, is_discrete
 from greenroom.envs.checks import Checker
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.single import Environment
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
+from greenroom.networks.inputs import to_tensors
 from greenroom.runs import snapshots
 from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime.lineup import Lineup
@@ -110,6 +114,7 @@ class TrainedPolicy:
         self.env_steps: int = description["env_steps"]
         self._description, self._seed, self._source = description, seed, source
         self._stream = Stream.start(lineup.policy("deploy"), lineup.spec, seed, seat or 0)
+        self._lineup = lineup
         self._checker = Checker("The caller", lineup.spec, use_action_mask=False)
         self._first = True
 
@@ -117,10 +122,11 @@ class TrainedPolicy:
         """Call at the start of each episode."""
         self._first = True
 
-    def act(self, observation: Any, reward: float | None = None, legal: Any = None) -> Any:
+    def act(self, observation: Any, reward: float | None = None, legal: Any = None, *, sample: bool = False) -> Any:
         """The environment's own action for one observation, as the environment emits it.
 
-        A policy with a memory needs the `reward` that came with every observation but an episode's first.
+        A policy with a memory needs the `reward` that came with every observation but an episode's first. A continuous
+        one takes its mean, or with `sample` draws an action as its actors did.
         """
         if self._stream.policy.reads_reward and not self._first and (reward is None or not np.isfinite(reward)):
             raise InputError(
@@ -144,8 +150,30 @@ class TrainedPolicy:
             legal=legal,
         )
         self._first = False
-        action, _ = self._stream.act(step)
+        action = (self._sampling if sample else self._stream).act(step).own
         return int(action) if is_discrete(self.spec.actions) else action
+
+    def _require_gaussian(self, needed_by: str) -> None:
+        if not is_continuous(self.spec.actions):
+            raise InputError(f"{needed_by} is for policies with continuous actions, and this one's are discrete.")
+
+    @functools.cached_property
+    def _sampling(self) -> Stream:
+        self._require_gaussian("sample")
+        return dataclasses.replace(self._stream, policy=self._lineup.policy("train"))
+
+    def distribution(self, observation: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and std for one observation, in canonical actions: -1 and 1 are the environment's bounds."""
+        self._require_gaussian("distribution")
+        network, batch = self._lineup.network, nest.apply(lambda leaf: leaf[None], self._checker.observation(observation))
+        with torch.inference_mode():
+            mean, std = network(to_tensors(batch, next(network.parameters()).device))
+        return mean[0].numpy(force=True), std[0].numpy(force=True)
+
+    def module(self) -> torch.nn.Module:
+        """A frozen copy of the network, from a batch of observations to that mean and std. Gradients pass through."""
+        self._require_gaussian("module")
+        return copy.deepcopy(self._lineup.network).requires_grad_(False)
 
     def make_env(self, seed: int | None = None, render: bool = False) -> Environment:
         """The environment that this policy was evaluated on, preprocessed in the same way."""

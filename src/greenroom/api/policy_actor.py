@@ -7,11 +7,11 @@ from typing import Any, Self
 import dm_env
 import numpy as np
 
-from greenroom.api.acting import Stream
+from greenroom.api.acting import Choice, Stream
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import Policy
 from greenroom.core.rows import Extras, TimeStep, time_step
-from greenroom.core.specs import EnvironmentSpec, first_action, is_discrete
+from greenroom.core.specs import EnvironmentSpec
 from greenroom.envs.checks import Checker
 
 
@@ -26,7 +26,7 @@ class PolicyActor:
         self._stream = stream
         self._checker = Checker("The environment", self._spec, use_action_mask=True)
         self._held: TimeStep | None = None
-        self._extras: Extras | None = None  # of the action chosen for the held row
+        self._choice: Choice | None = None  # for the held row
         self._memory_before: dict[str, Any] = {}
 
     def in_seat(self, seat: int) -> Self:
@@ -38,10 +38,10 @@ class PolicyActor:
 
     def select_action(self, observation: Any) -> Any:
         held, state = self._held, self._stream.state
-        if self._stream.policy.reads_reward:
-            if held is None:
-                raise InputError("This agent has a memory, so it needs observe_first, and observe after each action.")
-            if self._extras is not None:  # asked again: the memory must not take in the same row twice
+        if self._stream.policy.reads_reward and held is None:
+            raise InputError("This agent has a memory, so it needs observe_first, and observe after each action.")
+        if state.memory and held is not None:
+            if self._choice is not None:  # asked again: the memory must not take in the same row twice
                 state.memory = self._memory_before
             self._memory_before = copy.deepcopy(state.memory)
         step = time_step(
@@ -53,11 +53,11 @@ class PolicyActor:
             info={},
             legal=held.legal if held else None,
         )
-        action, self._extras = self._stream.act(step)
-        return action
+        self._choice = self._stream.act(step)
+        return copy.copy(self._choice.own)
 
     def observe_first(self, timestep: dm_env.TimeStep) -> None:
-        self._held, self._extras = self._checker.first(timestep.observation, _mask_of(timestep)), None
+        self._held, self._choice = self._checker.first(timestep.observation, _mask_of(timestep)), None
 
     def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
         if self._held is None or next_timestep.first():
@@ -72,17 +72,14 @@ class PolicyActor:
     def _release(self, action: Any) -> None:
         """Lets go of the held row, from which `action` was executed. None makes it its episode's final one."""
         assert self._held is not None
-        spec = self._spec.actions
-        taken = np.asarray(spec.generate_value() if action is None else action)
-        if is_discrete(spec):
-            if taken.size != 1 or taken.item() not in range(int(spec.minimum), int(spec.maximum) + 1):
-                raise InputError(f"The action {action!r} is not one of {spec.minimum}..{spec.maximum}.")
-            taken = np.array(taken.item() - first_action(spec), np.int64)
+        taken = None if action is None else self._stream.actions.to_policy(action)
         # The policy sees every row, even one whose action came from elsewhere.
-        extras = self._stream.act(self._held)[1] if self._extras is None else self._extras
+        choice = self._choice or self._stream.act(self._held)
+        if taken is None or np.array_equal(action, choice.own):
+            taken = np.asarray(choice.action)  # a continuous one as it was drawn, before clipping
         self._stream.note_executed(taken)
-        self._store(self._held, taken, extras)
-        self._held = self._extras = None
+        self._store(self._held, taken, choice.extras)
+        self._held = self._choice = None
 
     def _store(self, step: TimeStep, action: np.ndarray, extras: Extras) -> None:
         pass

@@ -3,6 +3,7 @@
 from typing import Any
 
 from greenroom.agents.definition import Agent
+from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
 from greenroom.agents.impala.agent import IMPALAAgent
 from greenroom.agents.r2d2.agent import R2D2Agent
@@ -10,7 +11,7 @@ from greenroom.core import code
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import require_methods
 
-BUILT_IN: dict[str, type[Agent]] = {"dqn": DQNAgent, "r2d2": R2D2Agent, "impala": IMPALAAgent}
+BUILT_IN: dict[str, type[Agent]] = {"dqn": DQNAgent, "r2d2": R2D2Agent, "impala": IMPALAAgent, "dmpo": DMPOAgent}
 
 
 def find_agent(agent: Any) -> type[Agent]:

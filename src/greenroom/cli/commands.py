@@ -20,7 +20,10 @@ from greenroom.runs.folder import RunFolder
 from greenroom.runs.loggers import show
 
 _IMPORTS = "This imports the code that the run names, so use it on folders that you trust."
-_ENV = "a Gymnasium id, open_spiel/GAME, or module:callable or file.py:callable that returns an environment"
+_ENV = (
+    "a Gymnasium id, dm_control/DOMAIN-TASK, fly/walk_on_ball, open_spiel/GAME, or module:callable or "
+    "file.py:callable that returns an environment"
+)
 
 
 def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:

@@ -67,7 +67,7 @@ class Policy(Protocol):
 
 
 class Update(NamedTuple):
-    metrics: "dict[str, torch.Tensor]"  # scalars, read on the host only when they are logged
+    metrics: "dict[str, torch.Tensor]"  # scalars or vectors, read on the host only when they are logged
     priorities: "torch.Tensor | None"  # one per item
 
 

@@ -2,7 +2,7 @@
 
 Row t holds an observation, the reward and discount that arrived with it, and then the action chosen from it.
 An episode's final observation has a row of its own. A time limit is `last` with discount 1; termination has
-discount 0. Discrete actions count from 0, wherever the environment's own range starts.
+discount 0. Actions are the policy's: see `core.actions`.
 """
 
 from collections.abc import Mapping, Sequence

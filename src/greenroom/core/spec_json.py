@@ -39,7 +39,7 @@ def _encode(spec: Nest) -> Any:
 
 def _encode_bound(bound: np.ndarray) -> Any:
     """One value where all are equal. Floats are written as text because JSON has no infinity."""
-    if (bound == bound.flat[0]).all():
+    if bound.size and (bound == bound.flat[0]).all():
         bound = np.asarray(bound.flat[0])
     return (bound.astype(str) if bound.dtype.kind == "f" else bound).tolist()
 

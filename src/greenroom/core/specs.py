@@ -12,6 +12,8 @@ from greenroom.core.nest import Nest
 
 Padding = Literal["zero", "repeat"]
 
+_NO_BOUND = 1e10  # dm_control's infinity
+
 
 class CategoricalArray(specs.BoundedArray):
     """Integers that name categories from `minimum` to `maximum`: MultiDiscrete, or Discrete with a start."""
@@ -66,6 +68,18 @@ def is_discrete(spec: specs.Array) -> bool:
     return isinstance(spec, specs.BoundedArray) and spec.shape == () and spec.dtype.kind in "iu"
 
 
+def is_continuous(spec: specs.Array) -> bool:
+    return spec.dtype.kind == "f"
+
+
+def action_bounds(spec: specs.Array) -> tuple[np.ndarray, np.ndarray] | None:
+    """Of each dimension, if the actions are continuous and every bound is finite."""
+    if not (is_continuous(spec) and isinstance(spec, specs.BoundedArray)):
+        return None
+    low, high = (np.broadcast_to(end, spec.shape).astype(float) for end in (spec.minimum, spec.maximum))
+    return (low, high) if (np.abs([low, high]) < _NO_BOUND).all() else None
+
+
 def first_action(spec: specs.Array) -> int:
     """What to add to a policy's action, which counts from 0, to get the environment's own."""
     return int(spec.minimum) if is_discrete(spec) else 0
@@ -73,10 +87,11 @@ def first_action(spec: specs.Array) -> int:
 
 def count_actions(spec: specs.Array, needed_by: str) -> int:
     if not is_discrete(spec):
-        kind = "continuous" if spec.dtype.kind == "f" else "several choices at once"
+        kind = "continuous" if is_continuous(spec) else "several choices at once"
+        way_out = "dmpo" if is_continuous(spec) else "an environment with one choice among a fixed set of actions"
         raise InputError(
             f"{needed_by} needs a Discrete action space, but this environment's actions are {kind} "
-            f"({describe(spec)}). Use an environment with one choice among a fixed set of actions."
+            f"({describe(spec)}). Use {way_out}."
         )
     return int(spec.maximum) - int(spec.minimum) + 1
 
@@ -137,3 +152,7 @@ def require_compatible(found: EnvironmentSpec, expected: EnvironmentSpec, subjec
         has, needs = describe(getattr(found, field)), describe(getattr(expected, field))
         if has != needs:
             raise InputError(f"{subject} has {field} ({has}), but the policy is made for ({needs}).")
+    bounds = [action_bounds(each.actions) for each in (found, expected)]
+    if bounds[0] is not None and bounds[1] is not None and not np.allclose(bounds[0], bounds[1]):
+        has, needs = (f"{each.actions.minimum} to {each.actions.maximum}" for each in (found, expected))
+        raise InputError(f"{subject} has actions from {has}, but the policy is made for {needs}.")

@@ -175,7 +175,34 @@ class CartPoleNoVelocity(CartPoleEnv):
         self.state = state["state"]
 
 
+class Continuous(gym.ActionWrapper[Any, Any, Any]):
+    """One of these tasks with a number from 0 to 3 as its action. Equal parts of that range stand for its choices."""
+
+    def __init__(self, task: Diagnostic) -> None:
+        super().__init__(task)
+        self._task = task
+        self.action_space = gym.spaces.Box(0, 3, (1,))
+
+    def action(self, action: Any) -> int:
+        choices = int(self._task.action_space.n)  # type: ignore[attr-defined]
+        return min(int(action[0] * choices / 3), choices - 1)
+
+    def state_dict(self) -> dict[str, int]:
+        return self._task.state_dict()
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._task.load_state_dict(state)
+
+
+def _continuous(task: str, **options: Any) -> Continuous:
+    """Gymnasium would take a wrapper class's `metadata` property for the dict itself."""
+    return Continuous(globals()[task](**options))
+
+
 def register() -> None:
     for task in (Value, TimeLimit, Discount, LegalMoves, Catch, Cue, Chain, CartPoleNoVelocity):
         limit = {TimeLimit: 5, CartPoleNoVelocity: 500}.get(task)
         gym.register(f"greenroom/{task.__name__}-v0", f"{__name__}:{task.__name__}", max_episode_steps=limit)
+        if task in (Value, TimeLimit, Discount, Catch):
+            name = task.__name__
+            gym.register(f"greenroom/Continuous{name}-v0", f"{__name__}:_continuous", max_episode_steps=limit, kwargs={"task": name})

@@ -6,9 +6,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
+from greenroom.core.actions import ActionMap
 from greenroom.core.errors import InputError
 from greenroom.core.rows import Rows, TimeStep
-from greenroom.core.specs import environment_spec, first_action
+from greenroom.core.specs import environment_spec
 from greenroom.envs import spaces
 from greenroom.envs.checks import Checker
 
@@ -34,7 +35,7 @@ class GymnasiumVector:
         observations = spaces.observation_spec(env.single_observation_space)
         self.spec = environment_spec(observations, spaces.action_spec(env.single_action_space))
         self.num_streams = env.num_envs
-        self._env = env
+        self._env, self._map = env, ActionMap(self.spec.actions)
         self._mode = AutoresetMode(getattr(env, "autoreset_mode", env.metadata["autoreset_mode"]))
         self._checkers = [Checker(name, self.spec, action_mask) for _ in range(env.num_envs)]
         self._actions = np.zeros((env.num_envs, *self.spec.actions.shape), self.spec.actions.dtype)
@@ -55,7 +56,7 @@ class GymnasiumVector:
         return self._emit([check.first(*result) for check, result in zip(self._checkers, results, strict=True)])
 
     def step(self, actions: np.ndarray) -> Rows:
-        self._actions[self._streams] = actions + first_action(self.spec.actions)
+        self._actions[self._streams] = self._map.to_environment(actions)
         if len(self._ended) and self._mode != AutoresetMode.NEXT_STEP:
             if self._mode == AutoresetMode.DISABLED:
                 mask = np.isin(np.arange(self.num_streams), self._ended)

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from greenroom.core.actions import ActionMap
 from greenroom.core.rows import Rows
-from greenroom.core.specs import first_action, require_compatible
+from greenroom.core.specs import require_compatible
 from greenroom.envs.single import Environment
 
 
@@ -15,7 +16,7 @@ class SerialEnvironments:
         self.num_streams = len(envs)
         self._envs = envs
         self._first_stream = first_stream
-        self._offset = first_action(self.spec.actions)
+        self._actions = ActionMap(self.spec.actions)
         for env in envs[1:]:
             require_compatible(env.spec, self.spec, "One copy of the environment")
 
@@ -25,7 +26,7 @@ class SerialEnvironments:
         return Rows.stack(steps, self._first_stream)
 
     def step(self, actions: np.ndarray) -> Rows:
-        own_actions = actions + self._offset if self._offset else actions
+        own_actions = self._actions.to_environment(actions)
         steps = [env.step(action) for env, action in zip(self._envs, own_actions, strict=True)]
         return Rows.stack(steps, self._first_stream)
 

@@ -1,5 +1,6 @@
 """One environment behind dm_env's interface, whichever interface it came with."""
 
+import logging
 import os
 from typing import Any
 
@@ -9,12 +10,15 @@ import numpy as np
 from dm_env import specs
 
 from greenroom.core import machine, nest
+from greenroom.core.actions import ActionMap
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
 from greenroom.core.rows import TimeStep
-from greenroom.core.specs import EnvironmentSpec, environment_spec, first_action, image_layout, is_discrete
-from greenroom.envs import spaces
+from greenroom.core.specs import EnvironmentSpec, environment_spec, image_layout, is_discrete
+from greenroom.envs import control, spaces
 from greenroom.envs.checks import Checker
+
+log = logging.getLogger("greenroom")
 
 _STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
@@ -91,10 +95,24 @@ class _Adapter(Environment):
         action_mask: bool,
     ) -> None:
         super().__init__(seed)
-        self.unwrapped, self.spec = env, spec
+        self.unwrapped, self.spec = env, spaces.for_control(spec)
         self._name = name
         self._limit = max_episode_steps
-        self._checker = Checker(name, spec, action_mask)
+        self._checker = Checker(name, self.spec, action_mask)
+        self._physics_errors = 0
+
+    def _step(self, action: Any) -> TimeStep:
+        try:
+            return self._advance(action)
+        except control.physics_errors() as error:
+            self._physics_errors += 1
+            if (count := self._physics_errors).bit_count() == 1:  # ever more rarely
+                log.warning("A physics error ended an episode of %s (%d so far): %s", self._name, count, error)
+            assert self._latest is not None
+            return self._next(self._latest.observation, 0.0, 0.0, True, {"physics_error": True})
+
+    def _advance(self, action: Any) -> TimeStep:
+        raise NotImplementedError
 
     def _next(self, observation: Any, reward: Any, discount: Any, last: bool, info: Any) -> TimeStep:
         out_of_time = self._limit is not None and self._checker.episode_steps + 1 >= self._limit
@@ -140,8 +158,8 @@ class GymnasiumAdapter(_Adapter):
             raise InputError(f"{self._name}.reset must return (observation, info), as Gymnasium requires.")
         return self._checker.first(*result)
 
-    def _step(self, action: Any) -> TimeStep:
-        result = self.unwrapped.step(int(action) if self._discrete else action)
+    def _advance(self, action: Any) -> TimeStep:
+        result = self.unwrapped.step(int(action) if self._discrete else np.array(action))
         if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], dict)):
             raise InputError(
                 f"{self._name}.step must return (observation, reward, terminated, truncated, info), "
@@ -194,17 +212,19 @@ class GymnasiumAdapter(_Adapter):
 
 
 class DmEnvAdapter(_Adapter):
-    """dm_env has no way to reseed an environment: its factory receives the seed instead."""
+    """dm_env has no way to reseed an environment, so its factory receives the seed. dm_control's can be."""
 
     def __init__(self, env: dm_env.Environment, **options: Any) -> None:
         super().__init__(env, spaces.dm_env_spec(env), **options)
 
     def _reset(self, seed: int | None) -> TimeStep:
+        if seed is not None and (generator := control.generator_of(self.unwrapped)):
+            generator.seed(seed)
         step = self.unwrapped.reset(seed) if isinstance(self.unwrapped, Environment) else self.unwrapped.reset()
         return self._checker.first(step.observation, getattr(step, "info", {}))
 
-    def _step(self, action: Any) -> TimeStep:
-        step = self.unwrapped.step(np.asarray(action, self.spec.actions.dtype)[()])
+    def _advance(self, action: Any) -> TimeStep:
+        step = self.unwrapped.step(np.array(action, self.spec.actions.dtype)[()])
         if step.first():
             raise InputError(f"{self._name} began a new episode without ending the last one with a LAST step.")
         return self._next(step.observation, step.reward, step.discount, step.last(), getattr(step, "info", {}))
@@ -212,7 +232,7 @@ class DmEnvAdapter(_Adapter):
     def _render(self) -> np.ndarray | None:
         if hasattr(self.unwrapped, "render"):
             return self.unwrapped.render()
-        return self.unwrapped.physics.render() if hasattr(self.unwrapped, "physics") else None
+        return control.render(self.unwrapped.physics) if hasattr(self.unwrapped, "physics") else None
 
     def _inner_state(self) -> Any:
         return self.unwrapped.state_dict() if _restorable(self.unwrapped) else None
@@ -227,13 +247,13 @@ class FirstStream(Environment):
     def __init__(self, batched: Any, seed: int | None) -> None:
         super().__init__(seed)
         self.unwrapped, self.spec = batched, batched.spec
-        self._offset = first_action(self.spec.actions)
+        self._actions = ActionMap(self.spec.actions)
 
     def _reset(self, seed: int | None) -> TimeStep:
         return self.unwrapped.reset(seed).time_step(0)
 
     def _step(self, action: Any) -> TimeStep:
-        actions = np.array([action] * self.unwrapped.num_streams) - self._offset
+        actions = np.array([self._actions.to_policy(action)] * self.unwrapped.num_streams)
         return self.unwrapped.step(actions).time_step(0)
 
     def _render(self) -> np.ndarray | None:

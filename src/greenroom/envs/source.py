@@ -11,7 +11,7 @@ import gymnasium as gym
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, notice_once
 from greenroom.core.protocols import BatchedEnvironment
-from greenroom.envs import atari, diagnostics, games, ids
+from greenroom.envs import atari, control, diagnostics, games, ids
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.envs.serial import SerialEnvironments
@@ -28,10 +28,10 @@ def _is_environment(value: Any) -> bool:
 
 
 def _copies_repeat(env: Any) -> bool:
-    """A dm_env object cannot be reseeded."""
+    """A dm_env object cannot be reseeded, unless it is dm_control's."""
     if isinstance(env, Environment):
         return isinstance(env, DmEnvAdapter) and _copies_repeat(env.unwrapped)
-    return _is_environment(env) and hasattr(env, "observation_spec")
+    return _is_environment(env) and hasattr(env, "observation_spec") and not control.generator_of(env)
 
 
 @dataclass(frozen=True)
@@ -113,9 +113,11 @@ class EnvSource:
         return self.config.max_episode_steps or declared
 
     def frame_rate(self, env: Environment) -> float:
-        """Agent steps per second of real time."""
+        """Agent steps per second of real time, or fewer for a task that is too quick to watch."""
         if self.game:
             return 60 / self.atari.atari_frame_skip
+        if hasattr(env.unwrapped, "control_timestep"):
+            return min(1 / env.unwrapped.control_timestep(), 100)
         return getattr(env.unwrapped, "metadata", {}).get("render_fps") or 30
 
     def single(self, *, seed: int | None, role: str, render: bool = False, share: bool = False) -> Environment:
@@ -157,6 +159,9 @@ class EnvSource:
         return games.Games(tables) if tables else SerialEnvironments(envs, streams.start)
 
     def _build(self, seed: int | None, role: str) -> Any:
+        control.prepare_rendering()
+        if control.is_id(self.env):
+            return control.load(self.env, self.config.env_kwargs, seed)
         if isinstance(self.env, str) and games.is_game(self.env):
             return games.load_game(self.env, self.config.env_kwargs, seed)
         if isinstance(self.env, str) and not code.is_code(self.env):

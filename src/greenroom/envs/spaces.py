@@ -1,5 +1,6 @@
 """Turns Gymnasium spaces and dm_env specs into ours."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from greenroom.core.specs import (
     Padding,
     environment_spec,
     image_layout,
+    is_continuous,
 )
 
 
@@ -39,6 +41,17 @@ def action_spec(space: Any) -> specs.Array:
 def dm_env_spec(env: Any) -> EnvironmentSpec:
     rewards = env.reward_spec() if hasattr(env, "reward_spec") else None
     return environment_spec(observation_spec(env.observation_spec()), action_spec(env.action_spec()), rewards)
+
+
+def for_control(spec: EnvironmentSpec) -> EnvironmentSpec:
+    """A task with continuous actions emits float32, as its networks read it."""
+
+    def narrow(leaf: specs.Array) -> specs.Array:
+        with np.errstate(over="ignore"):  # a bound beyond float32 is no bound
+            return leaf.replace(dtype=np.float32) if leaf.dtype == np.float64 else leaf
+
+    observations = nest.apply(narrow, spec.observations) if is_continuous(spec.actions) else spec.observations
+    return dataclasses.replace(spec, observations=observations)
 
 
 def declare_frame_stack(env: gym.Env[Any, Any], spec: Nest) -> Nest:

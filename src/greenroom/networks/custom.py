@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from greenroom.core import code, nest
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, RunError
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.networks.inputs import Inputs
 
@@ -85,3 +85,10 @@ def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
     except RuntimeError as error:
         details = " ".join(str(error).split("\n\t")[1:3])
         raise InputError(f"The saved weights are for another network than this one. {details}") from None
+
+
+def require_finite(weights: dict[str, Tensor]) -> None:
+    """Keeps a diverged network from taking the place of a good one."""
+    for name, tensor in weights.items():
+        if not (tensor < torch.inf).all():  # -inf is what an attention mask holds
+            raise RunError(f"Learning diverged: {name} is not finite. Try a lower learning_rate.")

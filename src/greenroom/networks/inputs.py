@@ -13,6 +13,7 @@ from greenroom.core.nest import Nest
 from greenroom.core.specs import FrameStack, ImageLayout, image_layout, is_categorical
 
 _CENTRED_GAIN = 255 / 64  # what is left after the mean is faint, so it is amplified
+_LEAST_SPREAD = 1e-4  # below this, relative to its size, a number counts as constant
 _CPU = torch.device("cpu")
 
 
@@ -36,6 +37,30 @@ class OneHot(nn.Module):
 class Floats(nn.Module):
     def forward(self, value: Tensor) -> Tensor:
         return value.float()
+
+
+class Standardized(nn.Module):
+    """In standard deviations from a mean. Both are measured once, and saved with the weights."""
+
+    mean: Tensor
+    scale: Tensor
+    fitted: Tensor
+
+    def __init__(self, spec: specs.Array) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(spec.shape))
+        self.register_buffer("scale", torch.ones(spec.shape))
+        self.register_buffer("fitted", torch.tensor(False))
+
+    def forward(self, value: Tensor) -> Tensor:
+        return ((value.float() - self.mean) * self.scale).arcsinh_()  # values far outside the first ones stay modest
+
+    def fit(self, value: Tensor) -> None:
+        if not self.fitted and value.numel():
+            std, mean = torch.std_mean(value.float(), 0, correction=0)
+            self.mean.copy_(mean)
+            self.scale.copy_(torch.where(std > _LEAST_SPREAD * (1 + mean.abs()), 1 / std, 1.0))
+            self.fitted.fill_(True)
 
 
 class Image(nn.Module):
@@ -83,20 +108,20 @@ class Image(nn.Module):
 
 
 class Inputs(nn.Module):
-    def __init__(self, observations: Nest, *, center_images: bool) -> None:
+    def __init__(self, observations: Nest, *, center_images: bool, standardize: bool = False) -> None:
         super().__init__()
         self._spec = observations
         self._arrange = nest.builder(observations)
-        self.leaves = nn.ModuleList(_encoder(spec, center_images) for spec in nest.leaves(observations))
+        self.leaves = nn.ModuleList(_encoder(spec, center_images, standardize) for spec in nest.leaves(observations))
 
     def forward(self, observation: Nest) -> Nest:
         pairs = zip(self.leaves, nest.leaves(observation), strict=True)
         return self._arrange([encode.forward(leaf) for encode, leaf in pairs])
 
     def fit(self, observation: Nest) -> None:
-        """Takes the mean image from this batch, unless there is one already."""
+        """Takes the means and scales from this batch, unless there are some already."""
         for encoder, leaf in zip(self.leaves, nest.leaves(observation), strict=True):
-            if isinstance(encoder, Image):
+            if isinstance(encoder, Image | Standardized):
                 encoder.fit(leaf)
 
     def use_channels_last(self) -> None:
@@ -114,10 +139,10 @@ class Inputs(nn.Module):
         return nest.apply(batch, self._spec)
 
 
-def _encoder(spec: specs.Array, center_images: bool) -> nn.Module:
+def _encoder(spec: specs.Array, center_images: bool, standardize: bool) -> nn.Module:
     if layout := image_layout(spec):
         return Image(spec, layout, center_images)
-    return OneHot(spec) if is_categorical(spec) else Floats()
+    return OneHot(spec) if is_categorical(spec) else Standardized(spec) if standardize else Floats()
 
 
 def to_tensors(arrays: Nest, device: torch.device) -> Nest:

@@ -31,6 +31,15 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, ac
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
 
 
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """[B, I] -> [B, O], without a gradient."""
+    if suits_onednn(inputs, weight):
+        return onednn_linear(inputs, weight, bias)
+    if inputs.is_cpu and inputs.dtype == torch.float32:  # MKL is faster when it need not add to what is there
+        return F.linear(inputs, weight).add_(bias)
+    return F.linear(inputs, weight, bias)
+
+
 class _RectifiedLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

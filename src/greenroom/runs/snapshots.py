@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from greenroom.core.errors import InputError, RunError
+from greenroom.core.errors import InputError
+from greenroom.networks.custom import require_finite
 from greenroom.runs import archive, files
 from greenroom.runs.trees import tensor_to_array
 
@@ -21,13 +22,6 @@ FORMAT = 1
 class Snapshot:
     weights: dict[str, torch.Tensor]
     description: dict[str, Any]
-
-
-def require_finite(weights: dict[str, torch.Tensor]) -> None:
-    """Keeps a diverged network from taking the place of a good one."""
-    for name, tensor in weights.items():
-        if not (tensor < torch.inf).all():  # -inf is what an attention mask holds
-            raise RunError(f"Learning diverged: {name} is not finite. Try a lower learning_rate.")
 
 
 def write(path: Path, snapshot: Snapshot) -> None:
@@ -82,6 +76,11 @@ class SnapshotKeeper:
     def save(self, name: str, snapshot: Snapshot) -> Path:
         write(path := self.directory / f"{name}.safetensors", snapshot)
         return path
+
+    def save_next(self, snapshot: Snapshot) -> Path:
+        """As policy-0, policy-1 and so on. A run that goes back to an earlier checkpoint replaces none."""
+        numbers = [path.stem.removeprefix("policy-") for path in self.directory.glob("policy-*.safetensors")]
+        return self.save(f"policy-{max(map(int, filter(str.isdecimal, numbers)), default=-1) + 1}", snapshot)
 
     def retire_best(self, name: str) -> None:
         """Keeps the best so far under `name`, and lets the next evaluation be the best."""

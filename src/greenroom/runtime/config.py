@@ -16,7 +16,7 @@ class RunConfig(Settings):
     episodes: Count | None = setting("training episodes in total", None)
     stop_at: Real | None = setting("stop once an evaluation's best_metric reaches this", None)
     seed: Natural = setting("seed of all randomness", 0, fixed=True)
-    init_from: str | None = setting("run folder or snapshot whose weights to start from", None, fixed=True)
+    init_from: str | None = setting("run folder, snapshot or DMPO checkpoint whose weights to start from", None, fixed=True)
     self_play: bool = setting("in a game, one agent plays every seat", False, fixed=True)
     actors: Natural = setting("actor processes, on Ray; 0 trains in this one", 0)
 
@@ -26,12 +26,14 @@ class RunConfig(Settings):
     best_metric: str = setting("column of evaluator.csv that picks the best snapshot", "return_mean")
     best_mode: Literal["max", "min"] = setting("which way best_metric is better", "max")
 
-    checkpoint_every: Count = setting("steps between checkpoints")
+    checkpoint_every: Count | None = setting("steps between checkpoints")
     checkpoint_every_seconds: Positive = setting("longest time between checkpoints", 600.0)
     keep_checkpoints: Count | None = setting("newest checkpoints to keep; none keeps all", 5)
     keep_replays: Natural = setting("newest checkpoints that keep their replay", 2)
+    numbered_snapshots: bool = setting("keep each checkpoint's policy, as policy-0, policy-1, ...", False)
 
-    log_every: Count = setting("steps between rows of learner.csv")
+    log_every: Count | None = setting("steps between rows of learner.csv")
+    log_every_seconds: Positive | None = setting("longest time between them", None)
     progress: bool = setting("show progress on standard error", True)
     stall_seconds: Positive = setting("time without progress after which the run says what it waits for", 60.0)
     curves: bool = setting("draw curves.png when the run ends", True)

@@ -9,8 +9,9 @@ import torch
 from greenroom.agents.definition import Compute
 from greenroom.core import machine
 from greenroom.core.errors import InputError
-from greenroom.core.specs import EnvironmentSpec, has_large_images
+from greenroom.core.specs import has_large_images
 from greenroom.runtime.config import DeviceConfig
+from greenroom.runtime.lineup import Lineup
 
 _MOST_THREADS = 8  # these batches are too small to feed more
 
@@ -31,18 +32,23 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def repays_gpu(spec: EnvironmentSpec, custom_network: bool) -> bool:
-    return has_large_images(spec.observations) or custom_network
+def _is_heavy(lineup: Lineup) -> bool:
+    """Whether arithmetic, and not Python, takes most of an update's time."""
+    return has_large_images(lineup.spec.observations) or getattr(lineup.agents[0], "wide", False)
 
 
-def tune(config: DeviceConfig, spec: EnvironmentSpec, *, custom_network: bool) -> DeviceConfig:
+def repays_gpu(lineup: Lineup) -> bool:
+    return _is_heavy(lineup) or bool(lineup.custom)
+
+
+def tune(config: DeviceConfig, lineup: Lineup) -> DeviceConfig:
     """Fills in what was left out. A user's module keeps float32 and its own layout, which it may rely on."""
-    heavy = has_large_images(spec.observations)
-    config = config.fill(device="cuda" if torch.cuda.is_available() and repays_gpu(spec, custom_network) else "cpu")
+    heavy = _is_heavy(lineup)
+    config = config.fill(device="cuda" if torch.cuda.is_available() and repays_gpu(lineup) else "cpu")
     device = _require_device(config.device)
-    convolutional = heavy and not custom_network
+    convolutional = has_large_images(lineup.spec.observations) and not lineup.custom
     # On a GPU, a learner of this size waits for kernel launches, and casts would only add more of them.
-    bfloat16 = convolutional and device.type == "cpu" and has_native_bfloat16(device)
+    bfloat16 = heavy and not lineup.custom and device.type == "cpu" and has_native_bfloat16(device)
     return config.fill(
         threads=min(machine.usable_cores(), _MOST_THREADS) if heavy and device.type == "cpu" else 1,
         precision="bfloat16" if bfloat16 else "float32",

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from greenroom.core import code
+from greenroom.core.actions import ActionMap
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import BatchedEnvironment, Observer, Record, require_methods
 from greenroom.core.rows import Rows
-from greenroom.core.specs import first_action
 
 
 def make_observer(given: Any, *, original: bool = True) -> Observer:
@@ -62,11 +62,11 @@ class EpisodeTracker:
         self._actions: dict[int, Any] = {}
         self._unstarted: dict[int, list[int]] = {}  # by stream: observers that joined in mid-episode
         self._seen: set[int] = set()  # streams that have had a row; in a game, a seat may still be waiting
-        self._offset = first_action(env.spec.actions)
+        self._map = ActionMap(env.spec.actions)
 
     def note_actions(self, rows: Rows, actions: np.ndarray) -> None:
         if self._watched:
-            self._actions.update(zip(rows.stream.tolist(), actions + self._offset, strict=True))
+            self._actions.update(zip(rows.stream.tolist(), self._map.to_environment(actions), strict=True))
 
     def note_rows(self, rows: Rows, limit: int | None = None) -> list[tuple[int, Record]]:
         """The episodes that these rows end, with their environments' numbers.

@@ -32,8 +32,15 @@ class Trainer:
         return None if priorities is None or batch.probability is None else priorities.numpy(force=True)
 
     def take_sums(self) -> tuple[dict[str, float], int]:
-        """Of each metric since the last call, and the rounds that they cover."""
-        taken = {name: total.item() for name, total in self._sums.items()}, self._rounds
+        """Of each metric since the last call, and the rounds that they cover.
+
+        A vector gives a column for its mean, and one for each entry.
+        """
+        sums = {name: total.double().mean().item() for name, total in self._sums.items()}
+        for name, total in self._sums.items():
+            if total.numel() > 1:
+                sums |= {f"{name}/{i}": each for i, each in enumerate(total.tolist())}
+        taken = sums, self._rounds
         self._sums, self._rounds = {}, 0
         return taken
 

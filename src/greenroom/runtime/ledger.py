@@ -10,9 +10,10 @@ import torch
 
 from greenroom.core.errors import InputError, RunError
 from greenroom.core.protocols import Record
+from greenroom.networks.custom import require_finite
 from greenroom.runs.files import is_disk_full
 from greenroom.runs.folder import RunFolder
-from greenroom.runs.snapshots import Snapshot, SnapshotKeeper, require_finite
+from greenroom.runs.snapshots import Snapshot, SnapshotKeeper
 from greenroom.runtime.config import RunConfig
 from greenroom.runtime.reporter import Progress, Reporter
 
@@ -44,12 +45,13 @@ class Ledger:
             "log": config.log_every,
             "checkpoint": config.checkpoint_every,
         }
+        self._longest = {"log": config.log_every_seconds, "checkpoint": config.checkpoint_every_seconds}
         self._start_from(state)
 
     def _start_from(self, state: dict[str, Any] | None) -> None:
         self.done_at = state["done_at"] if state else {"evaluation": -1, "video": 0, "log": 0, "checkpoint": 0}
         self._score: float | None = state["score"] if state else None
-        self._checkpointed_at = time.monotonic()
+        self._clocked_at = dict.fromkeys(self._longest, time.monotonic())
         self._saved = (self._progress.env_steps, self._progress.updates) if state else None
 
     def rewind(self, state: dict[str, Any] | None) -> None:
@@ -74,14 +76,18 @@ class Ledger:
         return float("inf") if period is None else (self.done_at[task] // period + 1) * period
 
     def due(self, task: str) -> bool:
-        overdue = task == "checkpoint" and (
-            time.monotonic() - self._checkpointed_at >= self.config.checkpoint_every_seconds
-        )
+        longest = self._longest.get(task)
+        overdue = longest is not None and time.monotonic() - self._clocked_at[task] >= longest
         return overdue or self._progress.env_steps >= self.due_at(task)
 
     def log(self) -> None:
         self.reporter.learning()
-        self.done_at["log"] = self._progress.env_steps
+        self.done_at["log"], self._clocked_at["log"] = self._progress.env_steps, time.monotonic()
+
+    def log_is_due_in_pretraining(self, updates_before: int) -> bool:
+        """There are no steps to count then, so `log_every` counts updates."""
+        period = self.config.log_every
+        return self.due("log") or (period is not None and self._progress.updates // period > updates_before // period)
 
     def evaluated(self, snapshot: Snapshot, record: Record) -> None:
         env_steps = snapshot.description["env_steps"]
@@ -109,8 +115,11 @@ class Ledger:
             store.save(steps, parts | {"runner": state})
             self._saved = (steps, self._progress.updates)
             store.prune(keep=config.keep_checkpoints, keep_replays=config.keep_replays)
+            if config.numbered_snapshots:
+                path = self._keeper.save_next(Snapshot(weights, self.describe(steps)))
+                log.info("Saved the snapshot %s at step %s.", path.stem, f"{steps:,}")
         self.save_latest(weights)
-        self._checkpointed_at = time.monotonic()
+        self._clocked_at["checkpoint"] = time.monotonic()
 
     def finish(self, status: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that resuming drops the off-schedule log row again."""

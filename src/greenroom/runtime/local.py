@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from greenroom.runs.snapshots import require_finite
+from greenroom.networks.custom import require_finite
 from greenroom.runtime.evaluator import Evaluator
 from greenroom.runtime.interrupts import Stopping, StopRequest
 from greenroom.runtime.ledger import Ledger
@@ -58,13 +58,13 @@ class LocalRunner:
             self._evaluate()
 
     def _pretrain(self) -> None:
-        program, period = self._program, self._ledger.config.log_every
+        program = self._program
         while learnings := program.pretraining():
             self._progress()
             self._activity, before = _LEARNING, program.updates
             learnings[0].pretrain()
             self._activity = _WRITING
-            if program.updates // period > before // period:
+            if self._ledger.log_is_due_in_pretraining(before):
                 self._log()
             if self._ledger.due("checkpoint"):
                 self._checkpoint()

@@ -9,10 +9,9 @@ import torch
 
 from greenroom.core import machine, nest, seeding
 from greenroom.core.rows import Batch
-from greenroom.networks.custom import load_weights
+from greenroom.networks.custom import load_weights, require_finite
 from greenroom.replay.frames import PackedImages
 from greenroom.runs import trees
-from greenroom.runs.snapshots import require_finite
 from greenroom.runtime import device
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.cluster.config import ClusterConfig
@@ -40,7 +39,7 @@ class LearnerRole:
     def __init__(self, blueprint: Blueprint, config: ClusterConfig, exchange: Remote, wanted: DeviceConfig) -> None:
         seeding.seed_globals(blueprint.seed("learner globals"))
         self._lineup = lineup = blueprint.lineup()
-        self._tuning = device.tune(wanted, blueprint.spec, custom_network=bool(lineup.custom))
+        self._tuning = device.tune(wanted, lineup)
         torch.set_num_threads(self._tuning.threads)
         machine.keep_freed_memory()
         compute = device.compute_for(self._tuning)
@@ -50,10 +49,12 @@ class LearnerRole:
         self._published_at, self._waited, self._publishing_seconds = time.monotonic(), 0.0, 0.0
 
     def load(self, packed: bytes) -> tuple[DeviceConfig, dict[str, Appetite], Bulletin]:
-        """Takes a checkpoint's parts, or else the initial "weights"."""
+        """Takes a checkpoint's parts, or else the initial "weights" and any states "inherited" from another run."""
         parts = unpack(packed)
         if "weights" in parts:
             load_weights(self._lineup.network, parts["weights"])
+            for name, state in parts["inherited"].items():
+                self._trainers[name].learner.load_state_dict(state)
         else:
             for name, trainer in self._trainers.items():
                 trainer.load_state_dict(parts["learners"][name])

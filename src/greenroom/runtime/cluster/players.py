@@ -27,7 +27,7 @@ from greenroom.runtime.lineup import Lineup
 def acting_lineup(blueprint: Blueprint, *, gpu: bool = False) -> Lineup:
     lineup = blueprint.lineup()
     wanted = dataclasses.replace(blueprint.device, device="cuda" if gpu else "cpu", threads=AUTO)
-    lineup.make_networks(device.compute_for(device.tune(wanted, blueprint.spec, custom_network=bool(lineup.custom))))
+    lineup.make_networks(device.compute_for(device.tune(wanted, lineup)))
     return lineup
 
 

@@ -91,9 +91,9 @@ class ClusterRunner:
         team, ledger = self._team, self._ledger
         while not ledger.limit_reached():
             self._evaluate_if_due()
-            before, period = team.updates, ledger.config.log_every
+            before = team.updates
             self._wait(min(map(ledger.due_at, ("log", "checkpoint"))), collecting=True)
-            pretrained = "pre-training" in team.phase() and team.updates // period > before // period
+            pretrained = "pre-training" in team.phase() and ledger.log_is_due_in_pretraining(before)
             if pretrained or (ledger.due("log") and not ledger.limit_reached()):
                 ledger.log()
             if ledger.due("checkpoint") and not ledger.limit_reached():

@@ -138,7 +138,7 @@ class Team:
         stored |= {REPLAY: {"replays": parts[REPLAY]["replays"]}} if REPLAY in parts else {}
         self.ask("load", self._porter.send(stored), counts)
         self._await_start(learner_built, learner_claim)
-        own = learner.pack({name: parts[name] for name in ("weights", "learners", "generators") if name in parts})
+        own = learner.pack({k: parts[k] for k in ("weights", "inherited", "learners", "generators") if k in parts})
         self.tuning, appetites, bulletin = self.wait(self._learner.call("load", own), "The learner")
         self.ask("enrol", appetites, bulletin, [self._shipment])
         if self.paused:

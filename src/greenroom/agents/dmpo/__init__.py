@@ -1,0 +1,1 @@
+"""Distributional MPO, for continuous actions."""

@@ -1,0 +1,71 @@
+"""Puts DMPO's parts together."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
+from greenroom.agents.dmpo.config import PRESETS, DMPOConfig
+from greenroom.agents.dmpo.defaults import with_defaults
+from greenroom.agents.dmpo.learner import DMPOLearner
+from greenroom.agents.dmpo.loss import cost_function
+from greenroom.agents.dmpo.networks import PolicyNetwork, users_modules
+from greenroom.agents.dmpo.policy import DMPOPolicy, sample
+from greenroom.agents.off_policy import replay_design
+from greenroom.core.actions import require_continuous
+from greenroom.core.settings import Settings
+from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay import ReplayDesign, Windows
+
+_WIDE_PRODUCTS = 2**29  # in the critic's pass over the samples; some ten milliseconds of one core
+
+
+class DMPOAgent:
+    name: ClassVar[str] = "dmpo"
+    config_type: ClassVar[type[Settings]] = DMPOConfig
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
+    code_settings: ClassVar[Mapping[str, str]] = {
+        "network": "modules named torso, policy and critic, in a dict or a module; or a function from the spec to them",
+        "torso": "the observation network that policy and critic share",
+        "optimizer": "a function from parameters to a torch.optim.Optimizer, for the policy and for the critic",
+        "loss": "a function from Candidates to the policy's loss in each state",
+        "action_cost": "a function from real actions [N, B, D] to costs [N, B], in place of action_penalty",
+        "exploration": "a function from (mean, std, env_steps, rng) to canonical actions",
+        "observation_callback": "changes a batch of observations before an actor's policy reads it, but not in replay",
+    }
+    default_num_envs: ClassVar[int] = 1
+    not_in_snapshots: ClassVar[str] = "critic and duals"
+
+    def __init__(self, spec: EnvironmentSpec, config: DMPOConfig, budget: Budget, parts: Mapping[str, Any]) -> None:
+        self._bounds = require_continuous(spec.actions, "DMPO")
+        has_custom_network(parts)
+        self.spec, self._parts = spec, parts
+        self.config = config = with_defaults(config, spec, budget)
+        products = sum(a * b for a, b in zip(config.critic_sizes, config.critic_sizes[1:], strict=False))
+        self.wide = config.num_samples * config.batch_size * products >= _WIDE_PRODUCTS
+
+    def make_network(self, compute: Compute) -> PolicyNetwork:
+        users = users_modules(self.spec, network=self._parts.get("network"), torso=self._parts.get("torso"))
+        return PolicyNetwork(self.spec, self.config, compute, users)
+
+    def make_policy(self, network: PolicyNetwork, mode: Mode) -> DMPOPolicy:
+        parts = self._parts
+        training = {"exploration": parts.get("exploration", sample), "callback": parts.get("observation_callback")}
+        options = training if mode == "train" else {}
+        return DMPOPolicy(network, self.spec.actions.shape, delay=self.config.action_delay, **options)
+
+    def replay_design(self) -> ReplayDesign:
+        windows = Windows(steps=self.config.n_step, observed=(0, self.config.n_step))
+        return replay_design(self.spec, self.config, windows, demonstrations=False)
+
+    def make_learner(self, network: PolicyNetwork, compute: Compute, seed: int) -> DMPOLearner:
+        parts = self._parts
+        return DMPOLearner(
+            network,
+            self.spec,
+            self.config,
+            compute,
+            seed=seed,
+            cost=cost_function(self.config.action_penalty, parts.get("action_cost"), self._bounds, compute.device),
+            loss=parts.get("loss"),
+            optimizer=parts.get("optimizer"),
+        )

@@ -1,0 +1,113 @@
+"""Policies and critics for continuous actions."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from greenroom.losses.mpo import Gaussian
+from greenroom.networks.matmul import linear
+
+_CHUNK_NUMBERS = 2**19  # a layer's output for this many stays in a CPU's cache until the next layer reads it
+_TRUNCATED_STD = 0.87962566  # of a standard normal that is cut at 2
+
+
+def _normal_layer(inputs: int, outputs: int, variance: float) -> nn.Linear:
+    layer, std = nn.Linear(inputs, outputs), math.sqrt(variance / inputs) / _TRUNCATED_STD
+    nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class LayerNormMLP(nn.Module):
+    """A layer with layer norm and tanh, which tames inputs of any scale, and then layers with ELU."""
+
+    def __init__(self, inputs: int, sizes: Sequence[int]) -> None:
+        super().__init__()
+        layers = list(map(nn.Linear, [inputs, *sizes], sizes))
+        for layer in layers:
+            bound = math.sqrt(3 * 0.333 / layer.out_features)
+            nn.init.uniform_(layer.weight, -bound, bound)
+            nn.init.zeros_(layer.bias)
+        self.first, self.norm, self.rest = layers[0], nn.LayerNorm(sizes[0]), nn.ModuleList(layers[1:])
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = self.norm.forward(self.first.forward(features)).tanh()
+        for layer in self.rest:
+            features = F.elu(layer.forward(features))
+        return features
+
+
+class GaussianPolicy(nn.Module):
+    """Starts with a mean near 0 and a std near `initial_std`."""
+
+    def __init__(
+        self,
+        features: int,
+        sizes: Sequence[int],
+        actions: int,
+        *,
+        initial_std: float,
+        min_std: float,
+        fixed_std: bool,
+        tanh_mean: bool,
+    ) -> None:
+        super().__init__()
+        self.body = LayerNormMLP(features, sizes)
+        self.mean = _normal_layer(sizes[-1], actions, 1e-4)
+        self.std = None if fixed_std else _normal_layer(sizes[-1], actions, 1e-4)
+        self._initial_std, self._min_std, self._tanh_mean = initial_std, min_std, tanh_mean
+
+    def forward(self, features: Tensor) -> Gaussian:
+        hidden = self.body.forward(features)
+        mean = self.mean.forward(hidden)
+        if self.std is None:
+            std = torch.full_like(mean, self._initial_std)
+        else:
+            std = F.softplus(self.std.forward(hidden)) * (self._initial_std / math.log(2)) + self._min_std
+        return Gaussian(mean.tanh() if self._tanh_mean else mean, std)
+
+
+class Critic(nn.Module):
+    """Features [B, F] and an action [B, D] -> [B, outputs]. With `bfloat16`, the hidden layers work in that."""
+
+    def __init__(self, features: int, actions: int, sizes: Sequence[int], outputs: int, *, bfloat16: bool) -> None:
+        super().__init__()
+        self.body = LayerNormMLP(features + actions, sizes)
+        self.output = _normal_layer(sizes[-1], outputs, 1.0)
+        self._features, self._width, self._bfloat16 = features, max(sizes), bfloat16
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, torch.bfloat16, enabled=self._bfloat16):
+            hidden = self.body.forward(torch.cat([features, action], 1))
+        return self.output.forward(hidden.float())
+
+    @torch.no_grad()
+    def of_samples(self, features: Tensor, actions: Tensor) -> Tensor:
+        """`forward` for N actions a state, [N, B, D] -> [N, B, outputs]. Most of a DMPO update is spent here.
+
+        The features go through the first layer once, not N times.
+        """
+        body, dtype = self.body, torch.bfloat16 if self._bfloat16 else torch.float32
+        shared = F.linear(features, body.first.weight[:, : self._features], body.first.bias).to(dtype)
+        for_actions = body.first.weight[:, self._features :].to(dtype).contiguous()
+        scale, offset = body.norm.weight.to(dtype), body.norm.bias.to(dtype)
+        layers = [(layer.get_parameter("weight").to(dtype), layer.get_parameter("bias").to(dtype)) for layer in body.rest]
+        chunk = max(1, _CHUNK_NUMBERS // (len(features) * self._width)) if features.is_cpu else len(actions)
+        outputs = []
+        for some in actions.to(dtype).split(chunk):
+            hidden = F.linear(some, for_actions).add_(shared).flatten(0, 1)
+            hidden = F.layer_norm(hidden, scale.shape, scale, offset).tanh_()
+            for weight, bias in layers:
+                hidden = _elu_(linear(hidden, weight, bias))
+            outputs.append(linear(hidden.float(), self.output.weight, self.output.bias))
+        return torch.cat(outputs).unflatten(0, actions.shape[:2])
+
+
+def _elu_(values: Tensor) -> Tensor:
+    if not values.is_cpu or values.dtype != torch.float32:
+        return F.elu_(values)
+    # exp(x) - 1 is never below x, and where the two bounds cross the upper one wins. ELU's own kernel is far slower.
+    return values.clamp_(values.new_zeros(()), values.exp().sub_(1))
