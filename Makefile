@@ -5,7 +5,7 @@ PEER := .venv-sb3
 RLLIB := .venv-rllib
 
 .PHONY: setup demo test lint bench-learning bench-probes bench-pong bench-paper bench-speed bench-replay
-.PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak
+.PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak bench-dmpo
 
 setup: $(VENV)/installed
 
@@ -39,6 +39,9 @@ bench-pong: setup
 
 bench-paper: setup
 	$(BIN)/python benchmarks/paper_networks.py
+
+bench-dmpo: setup
+	PYTHONPATH=tests $(BIN)/python benchmarks/dmpo_update.py
 
 bench-replay: setup
 	$(BIN)/python benchmarks/replay.py

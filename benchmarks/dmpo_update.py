@@ -4,6 +4,7 @@ import argparse
 import itertools
 import statistics
 import time
+from functools import partial
 
 import torch
 from plain_dmpo import PlainDMPO, make_learner, random_batch
@@ -15,11 +16,10 @@ from greenroom.runtime import device
 INPUTS, ACTIONS = 283, 59
 
 
-def seconds(work, repeats):
+def seconds(work):
     started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    return (time.perf_counter() - started) / repeats
+    work()
+    return time.perf_counter() - started
 
 
 def matmul_rate(dtype):
@@ -27,7 +27,7 @@ def matmul_rate(dtype):
 
     def rate(side):
         a, b, bias = (torch.randn(shape, dtype=dtype) for shape in ((side, side), (side, side), (side,)))
-        return 2 * side**3 / min(seconds(lambda: linear(a, b, bias), 2) for _ in range(8))
+        return 2 * side**3 / min(seconds(lambda: linear(a, b, bias)) for _ in range(12))
 
     return max(map(rate, (512, 1024, 2048)))
 
@@ -44,9 +44,12 @@ def operations(config):
 
 def compare(bfloat16, rounds):
     ours, spec, config = make_learner(INPUTS, ACTIONS, bfloat16)
-    plain, batch = PlainDMPO(spec, config, ours.state_dict()), random_batch(spec, config)
-    works = (lambda: ours.update(batch), lambda: plain.update(batch))
-    times = [[seconds(work, 10) for work in works] for _ in range(1 + rounds)][1:]
+    plain, count, times = PlainDMPO(spec, config, ours.state_dict()), config.updates_per_round, []
+    for _ in range(1 + rounds):
+        together, apart = random_batch(spec, config, count), [random_batch(spec, config) for _ in range(count)]
+        mine = seconds(partial(ours.update, together))
+        times.append((mine / count, statistics.fmean(seconds(partial(plain.update, each)) for each in apart)))
+    del times[0]
     ratios = [theirs / mine for mine, theirs in times]
     mine, theirs = map(statistics.median, zip(*times, strict=True))
     peak, done = matmul_rate(torch.bfloat16 if bfloat16 else torch.float32), operations(config) / mine
@@ -61,7 +64,7 @@ def compare(bfloat16, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, machine.usable_cores()}))
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=31)
     arguments = parser.parse_args()
     machine.keep_freed_memory()  # as in a run, and for both
     print(device.fingerprint())

@@ -37,7 +37,8 @@ def play(env, actions):
         rewards.append((step := env.step(action.clip(spec.minimum, spec.maximum))).reward)
         if step.last():
             break
-    return sum(rewards), f"{len(rewards)} steps, discount {step.discount:g}, {STEPS / (time.perf_counter() - started):.0f}/s"
+    rate = len(rewards) / (time.perf_counter() - started)
+    return sum(rewards), f"{len(rewards)} steps, discount {step.discount:g}, {rate:.0f} a second"
 
 
 def main():

@@ -39,6 +39,10 @@ TASKS = {
     "dqn-chain": Task(f"dqn {CHAIN}"),
     "dqn-tic-tac-toe": Task("dqn --env open_spiel/tic_tac_toe --steps 200000", fresh_episodes=2_000),
     "dqn-kuhn-poker": Task("dqn --env open_spiel/kuhn_poker(players=3) --steps 50000", seeds=1, fresh_episodes=2_000),
+    "dmpo-pendulum": Task("dmpo --env Pendulum-v1 --steps 50000 --stop-at -170 --eval-episodes 20"),
+    "dmpo-swingup": Task(
+        "dmpo --env dm_control/cartpole-swingup --steps 200000 --stop-at 820", seeds=3, fresh_episodes=10
+    ),
     "dqn-pong": Task(
         "dqn --env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
         seeds=1,

@@ -1,6 +1,7 @@
-"""DMPO's update written straight from its formulas, in eager float32. The oracle of tests, and a benchmark's baseline."""
+"""DMPO's update written straight from its formulas, in eager float32: an oracle, and a baseline for speed."""
 
 import copy
+import itertools
 import math
 
 import numpy as np
@@ -19,7 +20,7 @@ from greenroom.core.specs import environment_spec
 
 def stack(inputs, sizes, outputs):
     layers = [nn.Linear(inputs, sizes[0]), nn.LayerNorm(sizes[0]), nn.Tanh()]
-    for before, after in zip(sizes, sizes[1:], strict=False):
+    for before, after in itertools.pairwise(sizes):
         layers += [nn.Linear(before, after), nn.ELU()]
     return nn.Sequential(*layers, nn.Linear(sizes[-1], outputs))
 
@@ -98,7 +99,9 @@ class PlainDMPO:
         self.steps += 1
         with torch.no_grad():
             old_mean, old_std = self.gaussian(self.target_policy, following)
-            actions = old_mean + old_std * (torch.randn(config.num_samples, *old_mean.shape) if noise is None else noise)
+            actions = old_mean + old_std * (
+                torch.randn(config.num_samples, *old_mean.shape) if noise is None else noise
+            )
             outputs = self.target_critic(torch.cat([following.expand(len(actions), -1, -1), actions.clamp(-1, 1)], 2))
             q = outputs[..., 0] if self.is_scalar else outputs.softmax(2) @ self.atoms
         critic_loss = self.critic_loss(batch, outputs)

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 import greenroom as gr
+from greenroom.agents.definition import Compute
 from greenroom.api.policy import rebuild
 from greenroom.core.rows import Rows
 from greenroom.core.sealed import Sealed
@@ -32,12 +33,19 @@ TINY_AGENTS = {
     "dqn": _VALUES | {"updates_per_round": 2},
     "r2d2": _VALUES | _MEMORY | {"head_sizes": (16,), "burn_in": 2, "trace_length": 4, "samples_per_insert": 4},
     "impala": _MEMORY | {"unroll_length": 4, "batch_size": 3, "learning_rate_decay_steps": 10**6},
+    "dmpo": _REPLAY | {"num_samples": 4, "embedding_size": 4, "target_policy_period": 3, "target_critic_period": 5},
 }
+
+
+def task_for(agent, env):
+    """DMPO plays the continuous twin of one of our tasks."""
+    twinned = agent == "dmpo" and isinstance(env, str) and "Continuous" not in env
+    return env.replace("greenroom/", "greenroom/Continuous") if twinned else env
 
 
 def train(env="greenroom/Catch-v0", dir="run", steps=100, agent="dqn", **settings):
     """A run small enough to take a moment."""
-    return gr.train(agent, env, dir=dir, steps=steps, **_tiny(agent, env, settings))
+    return gr.train(agent, task_for(agent, env), dir=dir, steps=steps, **_tiny(agent, env, settings))
 
 
 def _tiny(agent, env, settings):
@@ -51,6 +59,12 @@ def start_values(dir):
     """What the latest snapshot expects from the first row of a task that starts by observing 0."""
     lineup = rebuild(snapshots.read(snapshots.find(Path(dir), "latest")), None, None)
     network, agent, zero = lineup.network, lineup.agents[0], torch.zeros(1, 1)
+    if agent.name == "dmpo":
+        learner = agent.make_learner(network, Compute(device=torch.device("cpu")), 0)
+        learner.load_state_dict(last_checkpoint(dir)["learners"]["main"]["learner"])
+        return learner._values.expectation(
+            learner._critic(network.features(zero), network(zero).mean.clamp(-1, 1))
+        ).tolist()
     if agent.name == "dqn":
         return network.values(network(network.inputs(zero)))[0].tolist()
     output = network(network.steps(zero, zero.long(), zero), network.initial_state)[0][0, 0]

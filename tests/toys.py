@@ -133,6 +133,25 @@ class Spaced(gym.Env):
         return self.observation_space.sample(), float(action), self.t == self.length, False, {}
 
 
+class Aim(gym.Env):
+    """Shows one of two cues, and pays for coming close to its goal. Like flybody's tasks, it writes into the action."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Box(np.float32([-0.15, 0]), np.float32([2, 1]))
+    GOALS = np.array([[1.5, 0.2], [0.2, 0.7]])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.cue, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = -np.square(action - self.GOALS[self.cue]).sum()
+        action[:] = 0
+        return self.cue, reward, True, False, {}
+
+
 class NoisyCatch(Catch):
     """Draws from every global generator, as careless code does."""
 

@@ -10,6 +10,7 @@ PROBES = {
     "dqn": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 10},
     "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
     "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
+    "dmpo": {"samples_per_insert": 8, "batch_size": 16, "target_critic_period": 5},
 }
 VARIANTS = {
     "dqn one-step": {"n_step": 1, "double": False, "dueling": False},
@@ -20,16 +21,20 @@ VARIANTS = {
     "r2d2 gru untransformed": {"memory": "gru", "value_transform": False},
     "impala lstm": {},
     "impala memoryless": {"memory": None},
+    "dmpo categorical": {},
+    "dmpo scalar one-step": {"critic_type": "scalar", "n_step": 1},
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}
+
+
 @pytest.mark.parametrize(
-    ("task", "discount", "value"),
-    [("Value", 0.9, 1), ("Discount", 0.5, 4), ("TimeLimit", 0.9, 10), ("LegalMoves", 0.9, 0.9)],
+    ("task", "variant"),
+    [(task, each) for task in TASKS for each in VARIANTS if not (task == "LegalMoves" and each.startswith("dmpo"))],
 )
-def test_probe_values(task, discount, value, variant):
-    agent = variant.split()[0]
+def test_probe_values(task, variant):
+    agent, (discount, value) = variant.split()[0], TASKS[task]
     steps = {"Value": 300, "TimeLimit": 2_000}.get(task, 600)  # taken for termination, that limit would give 3.57
     settings = PROBES[agent] | VARIANTS[variant] | {"discount": discount, "learning_rate": 0.02}
     train(f"greenroom/{task}-v0", agent=agent, steps=steps, eval_every=steps, log_every=steps, **settings)
@@ -46,6 +51,8 @@ EXACT = {
     "dqn game": {"env": "open_spiel/kuhn_poker(players=3)", "num_envs": 2, "observers": ["toys:ActionSum"]},
     "r2d2 game": {"env": "open_spiel/tic_tac_toe", "self_play": True},
     "impala game": {"env": "open_spiel/leduc_poker"},
+    "dmpo": {"num_envs": 3, "prefetch": True, "action_delay": 2, "prioritized": True},
+    "dmpo scalar": {"critic_type": "scalar", "standardize": True, "env": "greenroom/Discount-v0"},
 }
 
 
@@ -68,7 +75,7 @@ def test_streams_that_do_not_come_back_are_cut(agent):
     assert agent == "r2d2" or max(column("run", "learner", "replay_size")) < 40
 
 
-@pytest.mark.parametrize("agent", PROBES)
+@pytest.mark.parametrize("agent", [name for name in PROBES if name != "dmpo"])
 @pytest.mark.parametrize("env", ["Blackjack-v1", "Taxi-v4"])
 def test_a_saved_policy_plays_as_evaluation_does(agent, env):
     train(env, agent=agent, eval_max_steps=10)
@@ -87,7 +94,7 @@ def test_an_endless_loss_stops_the_run(agent):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game"])
+@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game", "dmpo"])
 def test_cuda_trains_and_moves_to_the_cpu(case):
     first = train(agent=case.split()[0], steps=200, device="cuda", **EXACT[case])
     assert 0 < first.updates < gr.resume("run", steps=300, device="cpu").updates

@@ -21,6 +21,7 @@ from support import (
     start_values,
     summary,
     table,
+    task_for,
     train,
     wait_until,
 )
@@ -60,6 +61,14 @@ def test_a_resumed_run_has_the_same_replay_networks_and_schedule():
     shared, here, there = np.intersect1d(after["ids"], kept["ids"], return_indices=True)
     assert len(shared) > 200
     assert_same(after["weights"][here], kept["weights"][there])
+
+
+def test_a_new_run_inherits_a_checkpoints_critic_and_duals():
+    train(agent="dmpo", dir="old", steps=200, actors=2)
+    train(agent="dmpo", steps=200, actors=1, init_from="old/checkpoints", learning_rate=0, dual_learning_rate=0)
+    old, new = (last_checkpoint(dir)["learners"]["main"]["learner"] for dir in ("old", "run"))
+    assert (old["duals"]["alpha_std"] != 10).all()
+    assert_same([new["critic"], new["duals"]], [old["critic"], old["duals"]])
 
 
 @pytest.mark.parametrize("agent", TINY_AGENTS)
@@ -122,7 +131,9 @@ def test_the_epsilon_ladder_spans_all_actors():
 @pytest.mark.parametrize("agent", TINY_AGENTS)
 def test_every_agent_discounts_once(agent):
     steps = 20_000 if agent == "impala" else 5_000
-    gr.train(agent, "greenroom/Discount-v0", dir="run", steps=steps, actors=2, discount=0.5, eval_episodes=0, **QUIET)
+    settings = {"hidden_sizes": (32, 32), "batch_size": 32, "samples_per_insert": 4} if agent == "dmpo" else {}
+    env = task_for(agent, "greenroom/Discount-v0")
+    gr.train(agent, env, dir="run", steps=steps, actors=2, discount=0.5, eval_episodes=0, **settings, **QUIET)
     assert max(start_values("run")) == pytest.approx(4, abs=0.6)
 
 

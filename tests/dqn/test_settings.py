@@ -9,10 +9,12 @@ from support import QUIET, assert_same_training, last_checkpoint, train
 import greenroom as gr
 from greenroom import testing
 from greenroom.agents.definition import Budget
+from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
 from greenroom.core import machine
 from greenroom.runtime import device
 from greenroom.runtime.config import DeviceConfig
+from greenroom.runtime.lineup import Lineup
 
 PIXELS = gr.make_environment_spec(testing.DiscreteEnvironment(obs_shape=(4, 84, 84), obs_dtype=np.uint8))
 VECTORS = gr.make_environment_spec(testing.DiscreteEnvironment())
@@ -91,18 +93,28 @@ def test_a_bad_config_file_is_refused_with_the_cause(data, message):
         train(config="mine.toml")
 
 
+def lineup_for(spec, custom=False):
+    if isinstance(spec, Lineup):
+        return spec
+    parts = {"torso": torch.nn.Flatten()} if custom else {}
+    return Lineup(DQNAgent, spec, gr.DQNConfig(), Budget(steps=None, num_envs=1), parts, "single")
+
+
 def test_tuning_follows_the_workload_and_the_cpu(monkeypatch):
     monkeypatch.setattr(machine, "usable_cores", lambda: 4)
 
     def tuned(spec, native, custom=False, **given):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
-        config = device.tune(DeviceConfig(device="cpu", **given), spec, custom_network=custom)
+        config = device.tune(DeviceConfig(device="cpu", **given), lineup_for(spec, custom))
         return config.threads, config.precision, config.layout
 
     assert tuned(PIXELS, True) == (4, "bfloat16", "channels_last")
     assert tuned(PIXELS, False) == (4, "float32", "channels_last")
     assert tuned(PIXELS, True, custom=True) == (4, "float32", "contiguous")
     assert tuned(VECTORS, True) == (1, "float32", "contiguous")
+    spec, budget = gr.make_environment_spec("Pendulum-v1"), Budget(steps=None, num_envs=1)
+    for settings, tuning in [({}, (1, "float32")), (DMPOAgent.presets["paper"], (4, "bfloat16"))]:
+        assert tuned(Lineup(DMPOAgent, spec, gr.DMPOConfig(**settings), budget, {}, "single"), True)[:2] == tuning
     assert tuned(PIXELS, True, threads=2, precision="float32") == (2, "float32", "channels_last")
 
 
@@ -112,7 +124,7 @@ def test_a_jobs_share_of_the_cores_is_respected(variable, monkeypatch):
     monkeypatch.setattr(machine, "_cgroup_numbers", lambda _: [])
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv(variable, "2")
-    assert device.tune(DeviceConfig(device="cpu"), PIXELS, custom_network=False).threads == 2
+    assert device.tune(DeviceConfig(device="cpu"), lineup_for(PIXELS)).threads == 2
 
 
 def test_bfloat16_trains_and_keeps_float32_weights():

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -56,3 +58,17 @@ def test_tic_tac_toe(run):
     names, printed = run("tic_tac_toe", "--steps 1000 --games 20")
     assert [sum(map(int, seat)) for seat in re.findall(r"(\d+) wins, (\d+) draws, (\d+) losses", printed)] == [20, 20]
     assert all(agent.updates for agent in names["agents"])
+
+
+def test_fly_dmpo(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    command = [sys.executable, EXAMPLES / "fly_dmpo.py", "--test", "--max-replay-size", "1000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+        assert any(line.startswith("[learner]") and "critic_loss" in line for line in first.stderr)
+        first.send_signal(signal.SIGINT)
+        assert ("Saved the snapshot policy-0" in first.communicate()[1], first.returncode) == (True, 130)
+    before = summary("runs/fly-test")
+    subprocess.run([*command, "--actors", "0", "--steps", str(before["env_steps"] + 200)], check=True)
+    assert summary("runs/fly-test")["updates"] > before["updates"] > 0
+    assert gr.load_policy("runs/fly-test", which="policy-1").env_steps == before["env_steps"] + 200

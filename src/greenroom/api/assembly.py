@@ -113,13 +113,18 @@ class Assembly(ABC):
         origin, left_out = read_origin(source), getattr(self.plan.agent, "not_in_snapshots", None)
         require_compatible(self.lineup.spec, origin.spec, self.source.name)
         if origin.self_play != self.config.self_play:
-            raise InputError(f"The weights in {source} are for a run {'with' if origin.self_play else 'without'} self_play.")
+            flag = "with" if origin.self_play else "without"
+            raise InputError(f"The weights in {source} are for a run {flag} self_play.")
         if origin.weights is not None:
             load_weights(self.lineup.network, origin.weights)
             if left_out:
-                log.warning("A snapshot has no %s, which start afresh. To keep them, init_from RUN/checkpoints.", left_out)
+                log.warning(
+                    "A snapshot has no %s, which start afresh. To keep them, init_from RUN/checkpoints.", left_out
+                )
         elif not left_out:
-            raise InputError(f"{self.plan.agent.name}'s snapshots hold all its weights. Give the run folder or one of them.")
+            raise InputError(
+                f"{self.plan.agent.name}'s snapshots hold all its weights. Give the run folder or one of them."
+            )
         for name, state in (origin.learners or {}).items():
             learners[name].load_state_dict(state)
         return origin.learners or {}

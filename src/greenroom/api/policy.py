@@ -165,7 +165,10 @@ class TrainedPolicy:
     def distribution(self, observation: Any) -> tuple[np.ndarray, np.ndarray]:
         """The mean and std for one observation, in canonical actions: -1 and 1 are the environment's bounds."""
         self._require_gaussian("distribution")
-        network, batch = self._lineup.network, nest.apply(lambda leaf: leaf[None], self._checker.observation(observation))
+        network, batch = (
+            self._lineup.network,
+            nest.apply(lambda leaf: leaf[None], self._checker.observation(observation)),
+        )
         with torch.inference_mode():
             mean, std = network(to_tensors(batch, next(network.parameters()).device))
         return mean[0].numpy(force=True), std[0].numpy(force=True)

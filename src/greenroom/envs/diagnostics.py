@@ -205,4 +205,9 @@ def register() -> None:
         gym.register(f"greenroom/{task.__name__}-v0", f"{__name__}:{task.__name__}", max_episode_steps=limit)
         if task in (Value, TimeLimit, Discount, Catch):
             name = task.__name__
-            gym.register(f"greenroom/Continuous{name}-v0", f"{__name__}:_continuous", max_episode_steps=limit, kwargs={"task": name})
+            gym.register(
+                f"greenroom/Continuous{name}-v0",
+                f"{__name__}:_continuous",
+                max_episode_steps=limit,
+                kwargs={"task": name},
+            )

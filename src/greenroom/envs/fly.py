@@ -20,6 +20,16 @@ _TOP_SPEED, _TOP_SPIN, _TOP_ACCELERATION = 50.0, 200.0, 1e14  # beyond any of th
 _SENSES = ("accelerometer", "force", "gyro", "touch", "velocimeter")  # each a mean over a step's substeps
 _LEG_SEGMENTS = ("coxa", "femur", "tibia", "tarsus", "claw")
 _STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+# The published size, position and orientation of the shape with which each segment collides.
+_ABDOMEN = {
+    "abdomen": ([0.0281, 0.0102], [-0.000187, 0.00646, -0.0146], [0.0104, -0.0205, 0.824, 0.566]),
+    "abdomen_2": ([0.0367, 0.0142], [-0.000182, 0.0166, -0.0177], [-0.0111, 0.0103, 0.695, 0.719]),
+    "abdomen_3": ([0.0389, 0.0194], [3.29e-05, 0.0198, -0.0174], [0.71, -0.591, 0.239, 0.3]),
+    "abdomen_4": ([0.0396, 0.0176], [9.67e-05, 0.015, -0.0192], [0.0186, -0.0235, 0.637, 0.77]),
+    "abdomen_5": ([0.0371, 0.016], [0.000282, 0.0105, -0.0187], [0.0262, -0.0206, 0.624, 0.781]),
+    "abdomen_6": ([0.0334, 0.0141], [-0.000157, 0.00942, -0.017], [-0.00292, 0.00201, 0.592, 0.806]),
+    "abdomen_7": ([0.0262], [-3.83e-05, 0.0134, -0.0108], [1, 0, 0, 0]),
+}
 
 
 def _update_to_published(body: mjcf.RootElement) -> None:
@@ -27,6 +37,8 @@ def _update_to_published(body: mjcf.RootElement) -> None:
     for part, density in {"head": 0.713, "abdomen": 0.555, "leg": 1.18}.items():
         body.find("default", part).geom.density = density
     body.find("joint", "rostrum").springref = 0.8
+    for segment, (size, position, orientation) in _ABDOMEN.items():
+        body.find("geom", f"{segment}_collision").set_attributes(size=size, pos=position, quat=orientation)
     for sensor in body.sensor.touch:  # or it misses a touch at the claw's very tip
         sensor.site.fromto = 1.1 * sensor.site.fromto
 
@@ -93,7 +105,9 @@ class WalkOnBall(dm_env.Environment):
         return self._actions
 
     def observation_spec(self) -> dict[str, specs.Array]:
-        return {name: specs.Array(each.shape, each.dtype) for name, each in self._observe(self._data.sensordata).items()}
+        return {
+            name: specs.Array(each.shape, each.dtype) for name, each in self._observe(self._data.sensordata).items()
+        }
 
     def reward_spec(self) -> specs.BoundedArray:
         return specs.BoundedArray((), np.float64, 0, 1, "reward")

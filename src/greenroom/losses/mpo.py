@@ -6,7 +6,6 @@ N actions are drawn for each of B states from the target policy, as `target.mean
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)

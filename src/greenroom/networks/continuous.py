@@ -94,7 +94,7 @@ class Critic(nn.Module):
         shared = F.linear(features, body.first.weight[:, : self._features], body.first.bias).to(dtype)
         for_actions = body.first.weight[:, self._features :].to(dtype).contiguous()
         scale, offset = body.norm.weight.to(dtype), body.norm.bias.to(dtype)
-        layers = [(layer.get_parameter("weight").to(dtype), layer.get_parameter("bias").to(dtype)) for layer in body.rest]
+        layers = [[each.to(dtype) for each in layer.parameters()] for layer in body.rest]
         chunk = max(1, _CHUNK_NUMBERS // (len(features) * self._width)) if features.is_cpu else len(actions)
         outputs = []
         for some in actions.to(dtype).split(chunk):

@@ -16,7 +16,9 @@ class RunConfig(Settings):
     episodes: Count | None = setting("training episodes in total", None)
     stop_at: Real | None = setting("stop once an evaluation's best_metric reaches this", None)
     seed: Natural = setting("seed of all randomness", 0, fixed=True)
-    init_from: str | None = setting("run folder, snapshot or DMPO checkpoint whose weights to start from", None, fixed=True)
+    init_from: str | None = setting(
+        "run folder, snapshot or DMPO checkpoint whose weights to start from", None, fixed=True
+    )
     self_play: bool = setting("in a game, one agent plays every seat", False, fixed=True)
     actors: Natural = setting("actor processes, on Ray; 0 trains in this one", 0)
 
