@@ -5,7 +5,7 @@ PEER := .venv-sb3
 RLLIB := .venv-rllib
 
 .PHONY: setup demo test lint bench-learning bench-probes bench-pong bench-paper bench-speed bench-replay
-.PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak bench-dmpo
+.PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak bench-dmpo bench-search
 
 setup: $(VENV)/installed
 
@@ -28,7 +28,7 @@ lint: setup
 
 # TASKS picks some of them: make bench-learning TASKS="dqn-cartpole r2d2-cue"
 bench-learning: setup
-	$(BIN)/pip install --quiet --constraint constraints.txt popgym
+	$(BIN)/pip install --quiet --constraint constraints.txt popgym minigrid
 	$(BIN)/python benchmarks/learning.py $(TASKS)
 
 bench-probes: setup
@@ -42,6 +42,9 @@ bench-paper: setup
 
 bench-dmpo: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/dmpo_update.py
+
+bench-search: setup
+	$(BIN)/python benchmarks/episodic_search.py
 
 bench-replay: setup
 	$(BIN)/python benchmarks/replay.py

@@ -34,6 +34,10 @@ TINY_AGENTS = {
     "r2d2": _VALUES | _MEMORY | {"head_sizes": (16,), "burn_in": 2, "trace_length": 4, "samples_per_insert": 4},
     "impala": _MEMORY | {"unroll_length": 4, "batch_size": 3, "learning_rate_decay_steps": 10**6},
     "dmpo": _REPLAY | {"num_samples": 4, "embedding_size": 4, "target_policy_period": 3, "target_critic_period": 5},
+    "agent57": _REPLAY
+    | _MEMORY
+    | {"head_sizes": (16,), "burn_in": 2, "trace_length": 4, "samples_per_insert": 4, "target_update_period": 5}
+    | {"novelty_sizes": (16,), "embedding_size": 8, "episodic_capacity": 50, "eval_bandit_episodes": 2},
 }
 
 
@@ -67,6 +71,10 @@ def start_values(dir):
         ).tolist()
     if agent.name == "dqn":
         return network.values(network(network.inputs(zero)))[0].tolist()
+    if agent.name == "agent57":  # the extrinsic values of mixture 0
+        values, context = network.values, network.values.context({"intrinsic_reward": zero, "mixture": zero.long()})
+        steps = values.steps(zero, zero.long(), zero)._replace(context=context)
+        return unsquash(values(steps, values.initial_state)[0][0, 0, 0]).tolist()
     output = network(network.steps(zero, zero.long(), zero), network.initial_state)[0][0, 0]
     return (
         output[-1:] if agent.name == "impala" else unsquash(output) if agent.config.value_transform else output

@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from greenroom.agents.agent57.config import Agent57Config
+    from greenroom.agents.agent57.loss import Traces
     from greenroom.agents.dmpo.config import DMPOConfig
     from greenroom.agents.dmpo.loss import Candidates
     from greenroom.agents.dqn.config import DQNConfig
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from greenroom.agents.impala.loss import Unrolls
     from greenroom.agents.r2d2.config import R2D2Config
     from greenroom.agents.r2d2.loss import Sequences
-    from greenroom.api.actors import DMPO, DQN, IMPALA, R2D2
+    from greenroom.api.actors import DMPO, DQN, IMPALA, R2D2, Agent57
     from greenroom.api.attaching import AttachedActor, attach
     from greenroom.api.counter import Counter
     from greenroom.api.distributed import DistributedProgram
@@ -32,8 +34,11 @@ if TYPE_CHECKING:
     from greenroom.core.specs import EnvironmentSpec
     from greenroom.runs.episode_files import Episode, load_episodes, save_episodes
     from greenroom.runs.loggers import CSVLogger, InMemoryLogger, TensorBoardLogger, TerminalLogger
+    from greenroom.runs.trackers import WandbLogger
 
 _MODULES = {
+    "agents.agent57.config": ("Agent57Config",),
+    "agents.agent57.loss": ("Traces",),
     "agents.dmpo.config": ("DMPOConfig",),
     "agents.dmpo.loss": ("Candidates",),
     "agents.dqn.config": ("DQNConfig",),
@@ -42,7 +47,7 @@ _MODULES = {
     "agents.impala.loss": ("Unrolls",),
     "agents.r2d2.config": ("R2D2Config",),
     "agents.r2d2.loss": ("Sequences",),
-    "api.actors": ("DMPO", "DQN", "IMPALA", "R2D2"),
+    "api.actors": ("DMPO", "DQN", "IMPALA", "R2D2", "Agent57"),
     "api.attaching": ("AttachedActor", "attach"),
     "api.counter": ("Counter",),
     "api.distributed": ("DistributedProgram",),
@@ -59,6 +64,7 @@ _MODULES = {
     "core.specs": ("EnvironmentSpec",),
     "runs.episode_files": ("Episode", "load_episodes", "save_episodes"),
     "runs.loggers": ("CSVLogger", "InMemoryLogger", "TensorBoardLogger", "TerminalLogger"),
+    "runs.trackers": ("WandbLogger",),
 }
 
 __all__ = [
@@ -67,6 +73,8 @@ __all__ = [
     "IMPALA",
     "R2D2",
     "Actor",
+    "Agent57",
+    "Agent57Config",
     "AttachedActor",
     "CSVLogger",
     "Candidates",
@@ -90,10 +98,12 @@ __all__ = [
     "Snapshotter",
     "TensorBoardLogger",
     "TerminalLogger",
+    "Traces",
     "TrainResult",
     "TrainedPolicy",
     "Transitions",
     "Unrolls",
+    "WandbLogger",
     "attach",
     "evaluate",
     "load_episodes",
@@ -109,8 +119,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("greenroom.testing")
+    if name in ("observers", "testing"):
+        return importlib.import_module(f"greenroom.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("greenroom")
     for module, names in _MODULES.items():
@@ -120,4 +130,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "testing"]
+    return [*__all__, "observers", "testing"]

@@ -11,6 +11,7 @@ PROBES = {
     "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
     "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
     "dmpo": {"samples_per_insert": 8, "batch_size": 16, "target_critic_period": 5},
+    "agent57": {"samples_per_insert": 8, "batch_size": 16, "burn_in": 1, "num_mixtures": 2, "epsilon_spread": 0},
 }
 VARIANTS = {
     "dqn one-step": {"n_step": 1, "double": False, "dueling": False},
@@ -21,6 +22,7 @@ VARIANTS = {
     "r2d2 gru untransformed": {"memory": "gru", "value_transform": False},
     "impala lstm": {},
     "impala memoryless": {"memory": None},
+    "agent57 twin": {"target_update_period": 5},
     "dmpo categorical": {},
     "dmpo scalar one-step": {"critic_type": "scalar", "n_step": 1},
 }
@@ -51,6 +53,8 @@ EXACT = {
     "dqn game": {"env": "open_spiel/kuhn_poker(players=3)", "num_envs": 2, "observers": ["toys:ActionSum"]},
     "r2d2 game": {"env": "open_spiel/tic_tac_toe", "self_play": True},
     "impala game": {"env": "open_spiel/leduc_poker"},
+    "agent57": {"num_envs": 3, "prefetch": True, "bandit_window": 4},
+    "agent57 as ngu": {"separate_networks": False, "bandit": False, "env": "greenroom/LegalMoves-v0"},
     "dmpo": {"num_envs": 3, "prefetch": True, "action_delay": 2, "prioritized": True},
     "dmpo scalar": {"critic_type": "scalar", "standardize": True, "env": "greenroom/Discount-v0"},
 }
@@ -94,7 +98,7 @@ def test_an_endless_loss_stops_the_run(agent):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game", "dmpo"])
+@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game", "dmpo", "agent57"])
 def test_cuda_trains_and_moves_to_the_cpu(case):
     first = train(agent=case.split()[0], steps=200, device="cuda", **EXACT[case])
     assert 0 < first.updates < gr.resume("run", steps=300, device="cpu").updates

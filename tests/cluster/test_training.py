@@ -28,6 +28,7 @@ from support import (
 
 import greenroom as gr
 from greenroom.envs.diagnostics import Chain
+from greenroom.runtime.lasting import shares_in
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -61,6 +62,25 @@ def test_a_resumed_run_has_the_same_replay_networks_and_schedule():
     shared, here, there = np.intersect1d(after["ids"], kept["ids"], return_indices=True)
     assert len(shared) > 200
     assert_same(after["weights"][here], kept["weights"][there])
+
+
+def test_bandits_and_statistics_pass_between_runners_and_actors():
+    def saved():
+        parts = last_checkpoint("run")
+        shares = shares_in(parts["collector"]).values()
+        played, seen = (np.concatenate([each[name] for each in shares]) for name in ("played", "statistics"))
+        return played, seen[:, 1], parts["runner"]["kept"]["evaluator.played"]
+
+    train(agent="agent57", steps=400, actors=2)
+    for steps, settings in [
+        (440, {"actors": 2}),
+        (460, {"actors": 0, "num_envs": 4}),
+        (520, {"actors": 2, "num_envs": 2}),
+    ]:
+        before = saved()
+        gr.resume("run", steps=steps, **settings)
+        for earlier, later in zip(before, saved(), strict=True):
+            assert 0 < earlier.sum() <= later[: len(earlier)].sum()
 
 
 def test_a_new_run_inherits_a_checkpoints_critic_and_duals():
@@ -132,6 +152,7 @@ def test_the_epsilon_ladder_spans_all_actors():
 def test_every_agent_discounts_once(agent):
     steps = 20_000 if agent == "impala" else 5_000
     settings = {"hidden_sizes": (32, 32), "batch_size": 32, "samples_per_insert": 4} if agent == "dmpo" else {}
+    settings |= {"samples_per_insert": 4, "num_mixtures": 2, "target_update_period": 5} if agent == "agent57" else {}
     env = task_for(agent, "greenroom/Discount-v0")
     gr.train(agent, env, dir="run", steps=steps, actors=2, discount=0.5, eval_episodes=0, **settings, **QUIET)
     assert max(start_values("run")) == pytest.approx(4, abs=0.6)

@@ -112,6 +112,7 @@ def test_the_atoms_follow_the_rewards_and_not_the_critics_errors():
     assert meet(-1.0, 0.9, [1.0, 0.0]) == near([-11, 1])  # a target of -10.9, which no rewards could add up to
     assert meet(90.0, 0.0, [0.5, 0.5]) == near([-20, 100])  # a prize at the end is not earned for ever
     assert values_for(specs.BoundedArray((), float, 0, 2)).atoms.tolist() == near([-2, 22])
+    assert not hasattr(values_for(specs.BoundedArray((), float, -1e10, 1e10)), "atoms")
 
 
 def test_values_that_do_not_fit_fixed_atoms_are_reported(caplog):
@@ -143,6 +144,15 @@ def test_the_fast_pass_over_samples_equals_the_plain_one(sizes, bfloat16, tolera
     features, actions = torch.randn(200, 5), torch.randn(7, 200, 3)  # the wide one takes two uneven chunks
     expected = torch.stack([plain(features, each) for each in actions])
     torch.testing.assert_close(critic.of_samples(features, actions), expected, atol=tolerance, rtol=0)
+
+
+def test_bfloat16_still_ranks_the_samples_beside_a_large_input():
+    torch.manual_seed(0)
+    exact, rounded = (Critic(9, 3, (64, 64, 32), 1, bfloat16=each) for each in (False, True))
+    rounded.load_state_dict(exact.state_dict())
+    features, actions = torch.randn(16, 9) + 981 * torch.eye(9)[0], 0.2 * torch.randn(20, 16, 3)
+    values = torch.stack([critic.of_samples(features, actions) for critic in (exact, rounded)])
+    assert (values - values.mean(1, keepdim=True)).flatten(1).corrcoef()[0, 1] > 0.999
 
 
 def test_the_published_networks():

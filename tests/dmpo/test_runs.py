@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -60,13 +62,24 @@ def test_an_actor_stores_its_own_sample_unclipped_and_anothers_action_as_given()
         told.observe([np.nan, 0], env.step(action))
 
 
+def test_a_loop_keeps_the_action_from_an_environment_that_writes_into_it():
+    class Wiping(gr.testing.ContinuousEnvironment):
+        def step(self, action):
+            action[:] = 0
+            return super().step(action)
+
+    agent = gr.DMPO(gr.make_environment_spec(Wiping()), exploration=lambda mean, *_: mean * 0 + 1.5, **TINY)
+    gr.EnvironmentLoop(Wiping(), agent).run_episode()
+    assert (stored(agent._replay)[1] == 1.5).all()
+
+
 def test_entries_are_flattened_in_sorted_order():
     shapes = {"z": (), "empty": (0,), "m": (2, 3), "ball": (3,)}
     space = spaces.Dict([(key, spaces.Box(-9, 9, shape, np.float64)) for key, shape in shapes.items()])
     dmpo(lambda: Spaced(space, spaces.Box(-2, 2, ())))
     policy = gr.load_policy("run")
     observation = {"z": 9.0, "empty": np.zeros(0), "m": np.arange(3.0, 9).reshape(2, 3), "ball": np.arange(3.0)}
-    features = policy.module().features({key: torch.tensor(value)[None] for key, value in observation.items()})
+    features = policy.module().features(OrderedDict((k, torch.tensor(v)[None]) for k, v in observation.items()))
     assert (features.tolist(), features.dtype) == ([list(range(10))], torch.float32)
     assert np.shape(policy.act(observation)) == ()
 
@@ -130,10 +143,12 @@ def test_a_new_run_starts_from_a_snapshot_or_with_the_critic_from_a_checkpoint(c
     dmpo(dir="policy", init_from="old", **still)
     assert "no critic and duals" in caplog.text
     assert_same(learner_state("policy")["online"], old["target"])
-    for name, source in [("newest", "old/checkpoints"), ("named", "old/checkpoints/0000000200")]:
+    for name, source in [("newest", "old/checkpoints"), ("named", "old/checkpoints/200")]:
         assert dmpo(dir=name, init_from=source, **still).env_steps == 100
         for part in ("online", "critic", "duals"):
             assert_same(learner_state(name)[part], old[part])
+    with pytest.raises(gr.InputError, match="another min_value"):
+        dmpo(dir="other", init_from="old/checkpoints", min_value=-5, max_value=5)
     train(dir="dqn")
     with pytest.raises(gr.InputError, match="snapshots hold all its weights"):
         train(dir="other", init_from="dqn/checkpoints")
@@ -157,6 +172,9 @@ def test_gradients_pass_through_a_frozen_controller_and_leave_it_alone():
         name.split(".")[0] for name, value in policy.state_dict().items() if not torch.equal(value, before[name])
     }
     assert changed == {"steer"}
+    policy.requires_grad_(True)
+    with pytest.raises(gr.InputError, match="other trainable parameters"):
+        gr.resume("run", network={"policy": policy}, steps=300)
 
 
 class Networks(nn.Module):
@@ -218,6 +236,8 @@ def wider():
         ({"network": {"policy": nn.Linear(9, 2)}}, "policy cannot read"),
         ({"network": Networks}, r"categorical critic must return \[3, 51\]"),
         ({"action_cost": lambda actions: actions}, "action_cost must turn"),
+        ({"loss": lambda candidates: candidates.q[0]}, "depends on the online policy"),
+        ({"observation_callback": lambda observation: None}, "must return the observations"),
         ({"demonstrations": []}, "does not learn from demonstrations"),
     ],
 )

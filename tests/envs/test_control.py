@@ -34,6 +34,8 @@ def test_a_suite_task_emits_float32_and_follows_its_seed():
         ("dm_control/walker_walk", {}, "Did you mean 'dm_control/walker-walk'"),
         ("fly/walk", {}, "Choose from: fly/walk_on_ball"),
         (SWINGUP, {"speed": 1}, "It takes time_limit"),
+        (SWINGUP, {"time_limit": "long"}, "time_limit"),
+        (SWINGUP, {"environment_kwargs": {"speed": 1}}, "does not accept env_kwargs"),
         ("fly/walk_on_ball", {"time_limit": -1}, "time_limit"),
         ("dm_control/lqr-lqr_2_1", {}, "infinite"),
     ],
@@ -79,6 +81,14 @@ def test_without_a_display_there_is_a_video_or_the_fix_is_named(monkeypatch):
         pytest.skip(said)
     frames = frames_of("a.mp4")
     assert (len(frames), frames[0].std() > 10, (frames[0] != frames[-1]).any()) == (11, True, True)
+
+
+def test_an_environment_that_cannot_draw_its_observations_names_the_fix():
+    def pixels():
+        raise RuntimeError("No OpenGL rendering backend is available.")
+
+    with pytest.raises(gr.InputError, match="MUJOCO_GL=egl"):
+        gr.make_env(pixels)
 
 
 def test_the_fly_has_the_published_senses_and_actions(fly):

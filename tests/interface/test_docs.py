@@ -18,7 +18,7 @@ def test_a_pages_python_runs_and_leaves_a_policy(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, _, anchor in re.findall(r"\]\(([^)#]*)(#([^)]*))?\)", page.read_text(encoding="utf-8")):
+    for target, _, anchor in re.findall(r"\]\((?!https:)([^)#]*)(#([^)]*))?\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
         assert path.exists()
         if anchor:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TESTS, summary
+from support import TESTS, frames_of, summary, table
 
 import greenroom as gr
 
@@ -72,3 +72,18 @@ def test_fly_dmpo(monkeypatch):
     subprocess.run([*command, "--actors", "0", "--steps", str(before["env_steps"] + 200)], check=True)
     assert summary("runs/fly-test")["updates"] > before["updates"] > 0
     assert gr.load_policy("runs/fly-test", which="policy-1").env_steps == before["env_steps"] + 200
+
+
+def test_agent57_atari():
+    command = [sys.executable, EXAMPLES / "agent57_atari.py", "--exp_name=small", "--num_actors_per_mixture=1"]
+    flags = "--processes 0 --num_steps 60 --num-envs 2 --atari-max-frames 60 --min-replay-size 20 --max-replay-size 900"
+    sizes = "--batch-size 2 --trace-length 8 --sequence-period 8 --memory-size 16 --eval-episodes 0 --no-video"
+    subprocess.run([*command, *flags.split(), *sizes.split()], check=True)
+    assert summary("runs/small")["updates"] > 0
+    first = table("runs/small", "actor")[0]
+    assert {"intrinsic_rewards_sum", "mixture_idx", "Mean Distillation Alpha", "action_share/17"} <= first.keys()
+    assert frames_of(f"runs/small/videos/{first['video']}")[0].std() > 10
+
+    cloud = "--run_on_vertex --colocate_learner_and_reverb=false --exp_path gs://b/x -- --project p --image i --dry-run"
+    job = subprocess.run([*command, *cloud.split()], check=True, capture_output=True, text=True).stdout
+    assert all(each in job for each in ("n2-highmem-16", "--actors=16", "--num-envs=2", "--dir=/gcs/b/x/small"))

@@ -194,7 +194,7 @@ def test_a_format_1_run_opens_whole():
     assert result.updates > parts["learners"]["main"]["updates"] > 0
 
 
-@pytest.mark.parametrize("agent", ["r2d2", "impala", "dmpo"])
+@pytest.mark.parametrize("agent", ["r2d2", "impala", "dmpo", "agent57"])
 def test_the_other_agents_format_1_runs_carry_on(agent):
     shutil.copytree(TESTS / "data" / "format1" / agent, "run")
     before = summary("run")["updates"]

@@ -60,3 +60,15 @@ class MemorySettings(TorsoSettings):
     memory: Literal["lstm", "gru"] | None = setting("the recurrent layer: lstm, gru or none", architecture=True)
     memory_size: Count = setting("its width", architecture=True)
     head_sizes: Counts = setting("widths of the dense layers after it", architecture=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SequenceSettings(MemorySettings, ReplaySettings):
+    burn_in: Natural = setting("steps before a sequence that only refresh the recurrent state", fixed=True)
+    trace_length: Count = setting("steps of a sequence that are learned from", fixed=True)
+    sequence_period: Count = setting("steps between the starts of sequences", fixed=True)
+    stored_state: bool = setting("start from the actor's recurrent state, and not from the initial one")
+    value_transform: bool = setting("learn values on a square-root scale", architecture=True)
+    priority_max_weight: Fraction = setting("eta: weight of the largest error in a priority, against the mean")
+    target_update_period: Count = setting("updates between copies to the target network")
+    dueling: bool = setting("separate streams for value and advantages", architecture=True)

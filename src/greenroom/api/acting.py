@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from greenroom.core.actions import ActionMap
-from greenroom.core.protocols import PREVIOUS_ACTION, Policy, PolicyState
+from greenroom.core.protocols import PREVIOUS_ACTION, Policy, PolicyState, perceive
 from greenroom.core.rows import Extras, Rows, TimeStep
 from greenroom.core.specs import EnvironmentSpec
 
@@ -35,6 +35,10 @@ class Stream:
     @cached_property
     def actions(self) -> ActionMap:
         return ActionMap(self.spec.actions)
+
+    def perceive(self, step: TimeStep) -> Extras:
+        """Once for each step, as it arrives."""
+        return perceive(self.policy, self.state, self.rows(step))
 
     def act(self, step: TimeStep) -> Choice:
         actions, extras = self.policy.act(self.state, self.rows(step))

@@ -7,6 +7,7 @@ import dm_env
 import numpy as np
 import torch
 
+from greenroom.agents.agent57.agent import Agent57Agent
 from greenroom.agents.definition import Agent, Budget
 from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
@@ -18,7 +19,7 @@ from greenroom.api.policy import describe_policy
 from greenroom.api.policy_actor import PolicyActor
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
-from greenroom.core.protocols import Logger
+from greenroom.core.protocols import LASTING, Logger
 from greenroom.core.rows import Extras, TimeStep
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec
@@ -165,6 +166,7 @@ class LearningActor(PolicyActor):
             "feed": self._learning.feed.state_dict(),
             "rng": self._stream.state.rng.bit_generator.state,
             "env_steps": self.env_steps,
+            LASTING: self._stream.state.memory.get(LASTING),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -178,6 +180,8 @@ class LearningActor(PolicyActor):
         self._learning.feed.load_state_dict(state["feed"])
         self._stream.state.rng.bit_generator.state = state["rng"]
         self._stream.state.env_steps = self._logged_at = state["env_steps"]
+        if state.get(LASTING):
+            self._stream.state.memory[LASTING] = {name: array.copy() for name, array in state[LASTING].items()}
         self._held, self._update_is_owed = None, False
 
 
@@ -203,3 +207,9 @@ class DMPO(LearningActor):
     """DMPO for an `EnvironmentLoop`. Its settings are those of `DMPOConfig`."""
 
     agent_type = DMPOAgent
+
+
+class Agent57(LearningActor):
+    """Agent57 for an `EnvironmentLoop`. Its settings are those of `Agent57Config`."""
+
+    agent_type = Agent57Agent

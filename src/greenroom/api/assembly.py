@@ -24,6 +24,7 @@ from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
 from greenroom.replay import MixedReplay
+from greenroom.runs.trackers import WandbLogger
 from greenroom.runtime import evaluate
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.cluster.config import ClusterConfig
@@ -163,6 +164,8 @@ class Assembly(ABC):
             with seeding.isolated(0):
                 loggers.append(code.call(given, {"dir": directory}) if is_factory else given)
             require_methods(loggers[-1], Logger)
+        if self.config.wandb_project is not None:
+            loggers.append(WandbLogger(self.config.wandb_project, dir=directory, config=self.settings()))
         return loggers
 
     @property

@@ -1,6 +1,7 @@
 """Builds a run whose actors, learner, replay and evaluator are Ray actors."""
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -50,7 +51,7 @@ class ClusterAssembly(Assembly):
             num_envs = env.num_streams if isinstance(env, GymnasiumVector) else self.source.num_envs
             self._lay_out(env.spec, num_envs)
             for observer in self.blueprint.observers:
-                make_observer(observer)
+                make_observer(observer, env.spec)
             self.lineup.make_networks(_CPU)
         self.cluster = self.cluster.for_budget(self.blueprint.budget.horizon(env.spec), self.config.actors, num_envs)
         device.parse(self.blueprint.device.given().get("device", "cpu"))
@@ -62,7 +63,7 @@ class ClusterAssembly(Assembly):
     def start_afresh(self) -> None:
         lineup = self.lineup
         with seeding.isolated(0):
-            network = _CPU.frozen_copy(lineup.networks[0]).requires_grad_(True)
+            network = copy.deepcopy(lineup.networks[0])
             self._check_budget(learner := lineup.agents[0].make_learner(network, _CPU, 0))
         inherited = self._load_origin(dict.fromkeys(lineup.names, learner))
         parts: dict[str, Any] = {"weights": lineup.network.state_dict(), "inherited": inherited}
@@ -117,4 +118,4 @@ class ClusterAssembly(Assembly):
 
     def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None:
         handle = self.team.exchange.put(as_arrays(weights))
-        files.write_bytes(path, self._ask_evaluator("film", Weights(handle, dict.fromkeys(self.lineup.names, 0))))
+        files.write_bytes(path, self._ask_evaluator("film", Weights(handle, dict.fromkeys(self.lineup.names, 0)), {}))

@@ -15,7 +15,7 @@ from greenroom.core.settings import Count, Natural, check
 from greenroom.core.specs import require_compatible
 from greenroom.runs import config_file, snapshots
 from greenroom.runs.folder import RunFolder
-from greenroom.runs.video import window
+from greenroom.runs.video import Clip, window
 from greenroom.runtime import device
 from greenroom.runtime import evaluate as evaluation
 from greenroom.runtime.config import EVAL_MAX_STEPS
@@ -87,7 +87,7 @@ class Playback(contextlib.ExitStack):
             return_std=metrics["return_std"],
             returns=[record["episode_return"] for record in records],
             seats=[{name: metrics[f"seat_{seat}_{name}"] for name in evaluation.SEAT_COLUMNS} for seat in seats],
-            metrics=metrics,
+            metrics={name: value for name, value in metrics.items() if not isinstance(value, Clip)},
             env_steps=self._description["env_steps"],
         )
 

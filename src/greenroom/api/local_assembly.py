@@ -75,6 +75,6 @@ class LocalAssembly(Assembly):
         trained = {name: tensor.clone() for name, tensor in network.state_dict().items()}
         load_weights(network, weights)
         try:
-            self._evaluator.film(path)
+            self._evaluator.film(path, {})
         finally:
             load_weights(network, trained)

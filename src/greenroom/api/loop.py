@@ -1,6 +1,7 @@
 """The Acme-style loop between one environment and its actor, or a game and its players."""
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,10 @@ from greenroom.api.environments import make_env
 from greenroom.api.policy_actor import PolicyActor
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import Actor, Logger, Record, require_methods
+from greenroom.core.rows import TimeStep
 from greenroom.envs.games import Game, is_game
+from greenroom.envs.single import Environment
+from greenroom.envs.spaces import dm_env_spec
 from greenroom.runs.video import Screen, window
 from greenroom.runtime.episodes import add_observed, game_record, make_observer
 
@@ -47,8 +51,12 @@ class EnvironmentLoop:
             self._actors.append(each.in_seat(seat) if repeated else each)  # type: ignore[attr-defined]
         self._logger, self._should_update = logger, should_update
         self._counter = counter or Counter()
-        seats = range(self._players)
-        self._observers = [[make_observer(given, original=seat == 0) for given in observers] for seat in seats]
+        seats, spec = range(self._players), self._env.spec if isinstance(self._env, Environment) else None
+        if observers and spec is None and hasattr(self._env, "observation_spec"):
+            spec = dm_env_spec(self._env)
+        self._observers = [
+            [make_observer(given, spec, seat, original=seat == 0) for given in observers] for seat in seats
+        ]
 
     def run_episode(self) -> Record:
         """Plays one episode and returns its record, which it does not log."""
@@ -59,11 +67,11 @@ class EnvironmentLoop:
         if seat not in actions:
             actor.observe_first(timestep)
             for observer in observers:
-                observer.observe_first(self._env, timestep)
+                observer.observe_first(self._env, _with_extras(timestep, actor))
             return
         actor.observe(actions[seat], timestep)
         for observer in observers:
-            observer.observe(self._env, timestep, actions[seat])
+            observer.observe(self._env, _with_extras(timestep, actor), actions[seat])
         if self._should_update:
             actor.update()
 
@@ -78,7 +86,7 @@ class EnvironmentLoop:
             if timestep.last():
                 break
             actions[seat] = self._actors[seat].select_action(timestep.observation)
-            timestep = env.step(actions[seat])
+            timestep = env.step(copy.copy(actions[seat]))  # some tasks write into it
             record["episode_length"] += 1
             record["episode_return"] += float(timestep.reward or 0)
         if is_table:
@@ -112,3 +120,10 @@ class EnvironmentLoop:
         if frame is None:
             raise InputError("This environment cannot render: it has no 'rgb_array' mode and observes no image.")
         return frame
+
+
+def _with_extras(timestep: dm_env.TimeStep, actor: Any) -> TimeStep:
+    step = TimeStep(*timestep)
+    step.info, step.legal = getattr(timestep, "info", {}), getattr(timestep, "legal", None)
+    step.extras = actor.extras if isinstance(actor, PolicyActor) else {}
+    return step

@@ -24,10 +24,12 @@ class Origin:
 
 
 def read_origin(source: str) -> Origin:
+    """The folder of a run's checkpoints stands for the newest."""
     path = Path(source)
-    folder = path.parent if path.name.isdecimal() else path
-    if folder.name == "checkpoints" and path.is_dir() and not (path / "snapshots").exists():
-        return _from_checkpoint(path)
+    store = CheckpointStore(path.parent if path.name.isdecimal() else path)
+    numbers = [each for each in store.numbers() if not path.name.isdecimal() or each == int(path.name)]
+    if numbers and store.parts_of(numbers[-1]):
+        return _from_checkpoint(store, numbers[-1])
     snapshot = snapshots.read(snapshots.find(path, "best"))
     told = snapshot.description
     return Origin(
@@ -39,13 +41,10 @@ def read_origin(source: str) -> Origin:
     )
 
 
-def _from_checkpoint(path: Path) -> Origin:
-    """`path` is one checkpoint, or their folder, which stands for the newest."""
-    store = CheckpointStore(path.parent if path.name.isdecimal() else path)
-    numbers = [each for each in store.numbers() if not path.name.isdecimal() or each == int(path.name)]
-    if not numbers:
-        raise InputError(f"{path} holds no complete checkpoint.")
-    parts = store.load(numbers[-1], ("runner", "learners"))
+def _from_checkpoint(store: CheckpointStore, number: int) -> Origin:
+    if "runner" not in store.parts_of(number):
+        raise InputError(f"{store.directory} is a Checkpointer's, not a run's. Restore it with one.")
+    parts = store.load(number, ("runner", "learners"))
     settings = parts["runner"]["settings"]
     return Origin(
         agent=settings["agent"],

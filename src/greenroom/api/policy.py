@@ -150,6 +150,7 @@ class TrainedPolicy:
             legal=legal,
         )
         self._first = False
+        self._stream.perceive(step)
         action = (self._sampling if sample else self._stream).act(step).own
         return int(action) if is_discrete(self.spec.actions) else action
 

@@ -13,6 +13,7 @@ from greenroom.core.protocols import Policy
 from greenroom.core.rows import Extras, TimeStep, time_step
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.envs.checks import Checker
+from greenroom.runtime.episodes import extras_of
 
 
 class PolicyActor:
@@ -27,6 +28,7 @@ class PolicyActor:
         self._checker = Checker("The environment", self._spec, use_action_mask=True)
         self._held: TimeStep | None = None
         self._choice: Choice | None = None  # for the held row
+        self.extras: dict[str, Any] = {}  # what observers are told of the newest time step
         self._memory_before: dict[str, Any] = {}
 
     def in_seat(self, seat: int) -> Self:
@@ -38,12 +40,12 @@ class PolicyActor:
 
     def select_action(self, observation: Any) -> Any:
         held, state = self._held, self._stream.state
-        if self._stream.policy.reads_reward and held is None:
+        if (self._stream.policy.reads_reward or hasattr(self._stream.policy, "perceive")) and held is None:
             raise InputError("This agent has a memory, so it needs observe_first, and observe after each action.")
         if state.memory and held is not None:
             if self._choice is not None:  # asked again: the memory must not take in the same row twice
-                state.memory = self._memory_before
-            self._memory_before = copy.deepcopy(state.memory)
+                state.memory |= self._memory_before
+            self._memory_before = copy.deepcopy({k: v for k, v in state.memory.items() if not isinstance(v, dict)})
         step = time_step(
             self._checker.observation(observation),
             reward=held.reward if held else 0.0,
@@ -57,19 +59,22 @@ class PolicyActor:
         return copy.copy(self._choice.own)
 
     def observe_first(self, timestep: dm_env.TimeStep) -> None:
-        self._held, self._choice = self._checker.first(timestep.observation, _mask_of(timestep)), None
+        self._hold(self._checker.first(timestep.observation, _mask_of(timestep)), {})
+
+    def _hold(self, step: TimeStep, recorded: Extras) -> None:
+        self._held, self._choice = step, None
+        self.extras = extras_of(recorded | self._stream.perceive(step), 0)
 
     def observe(self, action: Any, next_timestep: dm_env.TimeStep) -> None:
         if self._held is None or next_timestep.first():
             raise InputError("An episode's first time step goes to observe_first, and each later one to observe.")
         given = next_timestep
         step = self._checker.next(given.observation, given.reward, given.discount, given.last(), _mask_of(given))
-        self._release(action)
-        self._held = step
+        self._hold(step, self._release(action))
         if step.last():
             self._release(None)
 
-    def _release(self, action: Any) -> None:
+    def _release(self, action: Any) -> Extras:
         """Lets go of the held row, from which `action` was executed. None makes it its episode's final one."""
         assert self._held is not None
         taken = None if action is None else self._stream.actions.to_policy(action)
@@ -80,6 +85,7 @@ class PolicyActor:
         self._stream.note_executed(taken)
         self._store(self._held, taken, choice.extras)
         self._held = self._choice = None
+        return choice.extras
 
     def _store(self, step: TimeStep, action: np.ndarray, extras: Extras) -> None:
         pass

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from greenroom.agents.agent57.agent import Agent57Agent
 from greenroom.agents.definition import Agent
 from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
@@ -11,7 +12,9 @@ from greenroom.core import code
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import require_methods
 
-BUILT_IN: dict[str, type[Agent]] = {"dqn": DQNAgent, "r2d2": R2D2Agent, "impala": IMPALAAgent, "dmpo": DMPOAgent}
+BUILT_IN: dict[str, type[Agent]] = {
+    agent.name: agent for agent in (DQNAgent, R2D2Agent, IMPALAAgent, DMPOAgent, Agent57Agent)
+}
 
 
 def find_agent(agent: Any) -> type[Agent]:

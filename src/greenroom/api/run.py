@@ -45,10 +45,12 @@ class Run:
     def execute(self, stop: StopRequest) -> TrainResult:
         assembly, folder, config = self.assembly, self.folder, self.assembly.config
         try:
-            summary = self._train(stop)
+            with contextlib.ExitStack() as stack:
+                summary, logs = self._train(stop, stack)
+                if video := self._film_best() if config.video and stop.signal is None else None:
+                    logs.show_video("test/best", summary["env_steps"], video)
             if config.curves:
                 draw_curves(folder.logs, folder.curves, f"{assembly.plan.agent.name} on {assembly.source.name}")
-            video = self._film_best() if config.video and stop.signal is None else None
         except OSError as error:
             if not files.is_disk_full(error):
                 raise
@@ -67,13 +69,14 @@ class Run:
             video=video,
         )
 
-    def _train(self, stop: StopRequest) -> dict[str, Any]:
+    def _train(self, stop: StopRequest, outer: contextlib.ExitStack) -> tuple[dict[str, Any], RunLogs]:
+        """The logs stay open until `outer` closes, for the last video."""
         assembly, folder, state = self.assembly, self.folder, self.state
         config, settings = assembly.config, assembly.settings()
         with stop, contextlib.ExitStack() as stack:
             loggers = assembly.make_loggers(folder.path)
             folder.write_settings(settings, self.record | {"machine": device.fingerprint()})
-            logs = stack.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
+            logs = outer.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
             log.info("Training %s on %s, in %s", assembly.plan.agent.name, assembly.source.name, folder.path)
             display = ProgressDisplay(config.steps) if config.progress else None
             if display:
@@ -88,7 +91,7 @@ class Run:
                 identity={"settings": settings, "spec": spec_to_json(assembly.lineup.spec)},
                 state=state,
             )
-            return assembly.run(ledger, stop)
+            return assembly.run(ledger, stop), logs
 
     def _film_best(self) -> Path | None:
         weights = snapshots.read(snapshots.find(self.folder.path, "best")).weights

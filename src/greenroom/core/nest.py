@@ -26,6 +26,11 @@ def builder(template: Nest) -> Callable[[list[Any]], Nest]:
     return optree.tree_structure(template).unflatten
 
 
+def reader(template: Nest) -> Callable[[Nest], list[Any]]:
+    """A function that lists a nest's leaves in the order of `template`, even if it has an OrderedDict in another."""
+    return optree.tree_structure(template).flatten_up_to
+
+
 def label(root: str, path: tuple[Any, ...]) -> str:
     """A leaf's name as a user would index it, such as observation['arm'][0]."""
     return root + "".join(f"[{key!r}]" for key in path)

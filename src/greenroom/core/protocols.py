@@ -18,6 +18,9 @@ Record = dict[str, Any]
 Sink = Callable[[Rows, np.ndarray, Extras], None]  # takes rows, and the actions and extras that a policy gave them
 
 PREVIOUS_ACTION = "previous_action"
+LASTING = "lasting"
+EVALUATORS = "evaluator."
+"""Starts the names of those of a network's weights that evaluation changes, and that snapshots take from it."""
 
 
 class BatchedEnvironment(Protocol):
@@ -46,7 +49,7 @@ class PolicyState:
     """All that changes while a policy acts. Whoever runs the policy owns this, and saves it.
 
     A policy that reads its last action keeps it in `memory[PREVIOUS_ACTION]`, so that a driver which executes
-    another one can correct it.
+    another one can correct it. `memory[LASTING]` is a dict of arrays that outlive episodes, actors and restarts.
     """
 
     rng: np.random.Generator
@@ -55,6 +58,12 @@ class PolicyState:
 
 
 class Policy(Protocol):
+    """One that learns something from a row itself, such as its novelty, may also have `perceive(state, rows)`.
+
+    That is called once for every row as it arrives, before `act`. It returns extras for observers. It alone may change
+    the dicts inside `memory`.
+    """
+
     reads_reward: bool
 
     def initial_memory(self, num_streams: int) -> dict[str, Any]: ...
@@ -64,6 +73,10 @@ class Policy(Protocol):
 
     def metrics(self, state: PolicyState, stream: int | None) -> Record:
         """Values to log, such as the current epsilon: one stream's, or else their mean."""
+
+
+def perceive(policy: Policy, state: PolicyState, rows: Rows) -> Extras:
+    return policy.perceive(state, rows) if hasattr(policy, "perceive") else {}
 
 
 class Update(NamedTuple):
@@ -98,7 +111,10 @@ class Actor(Protocol):
 
 
 class Observer(Protocol):
-    """Watches one stream's episodes, and adds columns to each episode's record."""
+    """Watches one stream's episodes, and adds columns to each episode's record.
+
+    One that has `bind(spec, stream)` is told of its environment, and of its number in the batch, before it starts.
+    """
 
     def observe_first(self, env: Any, timestep: dm_env.TimeStep) -> None: ...
 

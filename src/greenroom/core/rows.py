@@ -7,6 +7,7 @@ discount 0. Actions are the policy's: see `core.actions`.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import dm_env
@@ -20,10 +21,14 @@ _FIRST, _MID, _LAST = dm_env.StepType
 
 
 class TimeStep(dm_env.TimeStep):
-    """A dm_env time step that also carries the environment's `info` and its legal moves."""
+    """A dm_env time step that also carries the environment's `info` and its legal moves.
+
+    An observer's also has `extras`: what the policy made of this step, and recorded with the action that led to it.
+    """
 
     info: Mapping[str, Any]
     legal: np.ndarray | None
+    extras: Mapping[str, Any] = MappingProxyType({})
 
 
 def time_step(

@@ -12,7 +12,7 @@ from greenroom.core.nest import Nest
 
 Padding = Literal["zero", "repeat"]
 
-_NO_BOUND = 1e10  # dm_control's infinity
+NO_BOUND = 1e10  # dm_control's infinity
 
 
 class CategoricalArray(specs.BoundedArray):
@@ -77,7 +77,7 @@ def action_bounds(spec: specs.Array) -> tuple[np.ndarray, np.ndarray] | None:
     if not (is_continuous(spec) and isinstance(spec, specs.BoundedArray)):
         return None
     low, high = (np.broadcast_to(end, spec.shape).astype(float) for end in (spec.minimum, spec.maximum))
-    return (low, high) if (np.abs([low, high]) < _NO_BOUND).all() else None
+    return (low, high) if (np.abs([low, high]) < NO_BOUND).all() else None
 
 
 def first_action(spec: specs.Array) -> int:

@@ -1,19 +1,26 @@
 """MuJoCo tasks: dm_control's suite and the fly by their ids, and what any dm_control environment needs."""
 
+import contextlib
 import ctypes
 import functools
 import inspect
 import os
+import re
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import numpy as np
 from dm_env import specs
+from pydantic import Field
 
 from greenroom.core import code, machine
 from greenroom.core.errors import InputError, import_extra, unknown
+from greenroom.core.settings import check
 
 SUITE, FLY = "dm_control/", "fly/"
+RENDERING_ADVICE = "Without a display, set MUJOCO_GL=egl and install libegl1, libegl-mesa0 and libgl1-mesa-dri."
+_EGL_EXTENSIONS = 0x3055
 _FLY_TASKS = {"walk_on_ball": "WalkOnBall"}
 _SIDE_CAMERAS = ("walker/side", "side")
 
@@ -27,11 +34,27 @@ def prepare_rendering() -> None:
     """MuJoCo picks its OpenGL backend when it is imported, and without a display picks one that cannot work."""
     if "MUJOCO_GL" in os.environ or "PYOPENGL_PLATFORM" in os.environ or machine.has_display():
         return
+    # Asking for EGL where it has no driver would fail the import, even for a run that draws nothing.
+    with contextlib.suppress(OSError):
+        query = ctypes.CDLL("libEGL.so.1").eglQueryString
+        query.restype = ctypes.c_char_p
+        if b"EGL_EXT_platform_device" in (query(None, _EGL_EXTENSIONS) or b""):
+            os.environ["MUJOCO_GL"] = "egl"
+
+
+@contextlib.contextmanager
+def naming_the_fix(name: str) -> Iterator[None]:
+    """For building an environment, which may import MuJoCo or draw its first observation."""
     try:
-        ctypes.CDLL("libEGL.so.1")
-    except OSError:
-        return  # asking for EGL would then fail the import, even for a run that draws nothing
-    os.environ["MUJOCO_GL"] = "egl"
+        yield
+    except Exception as error:
+        if not re.search(
+            r"OpenGL|\bEGL|GLFW|OSMesa|gladLoad", str(cause := error.__cause__ or error.__context__ or error)
+        ):
+            raise
+        raise InputError(
+            f"{name} cannot use OpenGL ({cause}). {RENDERING_ADVICE} To go without, set MUJOCO_GL=off."
+        ) from None
 
 
 def load(env_id: str, kwargs: dict[str, Any], seed: int | None) -> Any:
@@ -48,7 +71,11 @@ def load(env_id: str, kwargs: dict[str, Any], seed: int | None) -> Any:
     accepted = inspect.signature(getattr(suite, domain).SUITE[task]).parameters
     for stranger in kwargs.keys() - accepted.keys():
         raise InputError(f"{env_id} does not accept {stranger!r} in env_kwargs. It takes {', '.join(accepted)}.")
-    env = suite.load(domain, task, {"random": seed} | kwargs)
+    check("time_limit", kwargs.get("time_limit", 1), Annotated[float, Field(gt=0, strict=True)])
+    try:
+        env = suite.load(domain, task, {"random": seed} | kwargs)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{env_id} does not accept env_kwargs {kwargs}: {error}") from error
     if domain != "lqr":  # the one whose rewards are not in 0..1
         env.reward_spec = functools.partial(specs.BoundedArray, (), np.float64, 0, 1, "reward")
     return env

@@ -152,6 +152,60 @@ class Chain(Diagnostic):
         return self.state["t"]
 
 
+class DiscoMaze(Diagnostic):
+    """Pays nothing. Every wall takes a new colour at each step, so no two pictures are alike (after Badia et al. 2020).
+
+    The maze depends on `size` alone, and each episode starts in a random cell. `info` has the share of the cells
+    that the episode has visited, as `coverage`, and whether this is a `first_visit`.
+    """
+
+    action_space = gym.spaces.Discrete(4)
+    _MOVES = ((-1, 0), (0, 1), (1, 0), (0, -1))
+    _COLOURS = np.array([[255, 0, 0], [0, 0, 255], [255, 255, 0], [255, 0, 255], [128, 128, 128]], np.uint8)
+
+    def __init__(self, size: int = 11) -> None:
+        if size < 9 or size % 2 == 0:
+            raise ValueError("size must be odd, and at least 9")
+        self.observation_space = gym.spaces.Box(0, 255, (size, size, 3), np.uint8)
+        self._walls = np.ones((size, size), bool)
+        rng, path = np.random.default_rng(size), [(1, 1)]
+        while path:  # a depth-first walk that knocks through to cells it has not been in
+            y, x = path[-1]
+            self._walls[y, x] = False
+            ahead = [(y + 2 * dy, x + 2 * dx) for dy, dx in self._MOVES]
+            if closed := [cell for cell in ahead if min(cell) > 0 and max(cell) < size and self._walls[cell]]:
+                path.append(cell := closed[rng.integers(len(closed))])
+                self._walls[(y + cell[0]) // 2, (x + cell[1]) // 2] = False
+            else:
+                path.pop()
+        self._cells = np.flatnonzero(~self._walls)
+
+    def start(self) -> dict[str, int]:
+        cell = int(self.np_random.choice(self._cells))
+        return {"cell": cell, "visited": 1 << cell, "new": 1}
+
+    def advance(self, action: int) -> Outcome:
+        (dy, dx), state = self._MOVES[action], self.state
+        if not self._walls.flat[cell := state["cell"] + dy * len(self._walls) + dx]:
+            state["cell"] = cell
+        state["new"] = 1 - (state["visited"] >> state["cell"] & 1)
+        state["visited"] |= 1 << state["cell"]
+        return 0.0, False
+
+    def observe(self) -> np.ndarray:
+        screen = (
+            self._COLOURS[self.np_random.integers(len(self._COLOURS), size=self._walls.shape)] * self._walls[..., None]
+        )
+        screen[divmod(self.state["cell"], len(screen))] = (0, 255, 0)
+        return screen
+
+    def info(self) -> dict[str, Any]:
+        return {
+            "coverage": self.state["visited"].bit_count() / len(self._cells),
+            "first_visit": bool(self.state["new"]),
+        }
+
+
 class CartPoleNoVelocity(CartPoleEnv):
     """CartPole that shows only the cart's position and the pole's angle."""
 
@@ -200,8 +254,8 @@ def _continuous(task: str, **options: Any) -> Continuous:
 
 
 def register() -> None:
-    for task in (Value, TimeLimit, Discount, LegalMoves, Catch, Cue, Chain, CartPoleNoVelocity):
-        limit = {TimeLimit: 5, CartPoleNoVelocity: 500}.get(task)
+    for task in (Value, TimeLimit, Discount, LegalMoves, Catch, Cue, Chain, DiscoMaze, CartPoleNoVelocity):
+        limit = {TimeLimit: 5, DiscoMaze: 100, CartPoleNoVelocity: 500}.get(task)
         gym.register(f"greenroom/{task.__name__}-v0", f"{__name__}:{task.__name__}", max_episode_steps=limit)
         if task in (Value, TimeLimit, Discount, Catch):
             name = task.__name__

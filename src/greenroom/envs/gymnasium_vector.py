@@ -33,7 +33,7 @@ class GymnasiumVector:
         if "autoreset_mode" not in env.metadata:
             raise InputError(f"{name} must say how it resets, in metadata['autoreset_mode'].")
         observations = spaces.observation_spec(env.single_observation_space)
-        self.spec = environment_spec(observations, spaces.action_spec(env.single_action_space))
+        self.spec = spaces.for_control(environment_spec(observations, spaces.action_spec(env.single_action_space)))
         self.num_streams = env.num_envs
         self._env, self._map = env, ActionMap(self.spec.actions)
         self._mode = AutoresetMode(getattr(env, "autoreset_mode", env.metadata["autoreset_mode"]))

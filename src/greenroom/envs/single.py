@@ -23,6 +23,18 @@ log = logging.getLogger("greenroom")
 _STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
+def observed_image(specs: Nest, observation: Nest) -> np.ndarray | None:
+    """The first picture in an observation, as [H, W, 3] bytes."""
+    pairs = zip(nest.leaves(specs), nest.leaves(observation), strict=True)
+    for spec, image in pairs:
+        if (layout := image_layout(spec)) and spec.dtype == np.uint8:
+            image = image[-1] if image.ndim == 4 else image
+            planes = np.moveaxis(image, -1, 0) if layout.channels_last else image
+            planes = planes.reshape(-1, layout.height, layout.width)
+            return np.stack(list(planes) if len(planes) == 3 else [planes[-1]] * 3, axis=-1)
+    return None
+
+
 class Environment(dm_env.Environment):
     """A dm_env environment whose time steps are checked against its spec, and carry `info` and `legal`."""
 
@@ -63,14 +75,7 @@ class Environment(dm_env.Environment):
         """The scene as [H, W, 3] bytes: the environment's own picture, or else an image that it observes."""
         if (frame := self._render()) is not None or self._latest is None:
             return frame
-        pairs = zip(nest.leaves(self.spec.observations), nest.leaves(self._latest.observation), strict=True)
-        for spec, image in pairs:
-            if (layout := image_layout(spec)) and spec.dtype == np.uint8:
-                image = image[-1] if image.ndim == 4 else image
-                planes = np.moveaxis(image, -1, 0) if layout.channels_last else image
-                planes = planes.reshape(-1, layout.height, layout.width)
-                return np.stack(list(planes) if len(planes) == 3 else [planes[-1]] * 3, axis=-1)
-        return None
+        return observed_image(self.spec.observations, self._latest.observation)
 
     def _render(self) -> np.ndarray | None:
         return None

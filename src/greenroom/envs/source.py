@@ -160,6 +160,10 @@ class EnvSource:
 
     def _build(self, seed: int | None, role: str) -> Any:
         control.prepare_rendering()
+        with control.naming_the_fix(self.name):
+            return self._make(seed, role)
+
+    def _make(self, seed: int | None, role: str) -> Any:
         if control.is_id(self.env):
             return control.load(self.env, self.config.env_kwargs, seed)
         if isinstance(self.env, str) and games.is_game(self.env):

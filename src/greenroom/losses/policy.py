@@ -45,3 +45,9 @@ def vtrace(
     correction = torch.stack(corrections[::-1], 1)
     advantage = ratio.clamp(max=advantage_clip) * (error + discount * lambda_ * correction[:, 1:])
     return VTrace(start + correction[:, :-1], advantage)
+
+
+def epsilon_greedy_probabilities(*, best: Tensor, epsilon: Tensor, legal: Tensor) -> Tensor:
+    """[...], [...] and [..., A] -> [..., A]. All are 0 where no move is legal."""
+    chances = (epsilon / legal.sum(-1).clamp(min=1))[..., None].expand(legal.shape)
+    return chances.scatter_add(-1, best[..., None], 1 - epsilon[..., None]) * legal

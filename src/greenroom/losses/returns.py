@@ -1,6 +1,7 @@
 """Discounted sums over windows of rows."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _SQUASH_EPSILON = 1e-3
@@ -28,6 +29,21 @@ def n_step_targets(*, reward: Tensor, discount: Tensor, valid: Tensor, value: Te
         longer = torch.where(valid, torch.addcmul(reward, discount, target[:, 1:]), value[:, :-1])
         target = torch.cat([longer, value[:, -1:]], 1)
     return target[:, :-1]
+
+
+def retrace_targets(
+    *, q: Tensor, action: Tensor, reward: Tensor, discount: Tensor, valid: Tensor, pi: Tensor, mu: Tensor, decay: float
+) -> Tensor:
+    """Retrace (Munos et al. 2016). `q` and `pi` are [B, T, A], the rest [B, T]; `discount` has gamma. -> [B, T-1]."""
+    taken, chance = (each.gather(2, action[..., None])[..., 0] for each in (q, pi))
+    trace = decay * (chance / mu.clamp(min=1e-12)).clamp(max=1)
+    trace = F.pad(trace[:, 1:-1] * valid[:, 2:], (0, 1))  # of the next row, if that has a step of its own
+    carried = discount[:, 1:] * trace
+    own = reward[:, 1:] + discount[:, 1:] * (pi * q).sum(2)[:, 1:] - carried * taken[:, 1:]
+    targets = [torch.zeros_like(own[:, 0])]
+    for here, share in zip(own.unbind(1)[::-1], carried.unbind(1)[::-1], strict=True):
+        targets.append(torch.addcmul(here, share, targets[-1]))
+    return torch.stack(targets[:0:-1], 1)
 
 
 def squash(x: Tensor) -> Tensor:

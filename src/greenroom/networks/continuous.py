@@ -1,7 +1,8 @@
 """Policies and critics for continuous actions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -71,7 +72,7 @@ class GaussianPolicy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Features [B, F] and an action [B, D] -> [B, outputs]. With `bfloat16`, the hidden layers work in that."""
+    """Features [B, F] and an action [B, D] -> [B, outputs]. `bfloat16` is for the pass over samples alone."""
 
     def __init__(self, features: int, actions: int, sizes: Sequence[int], outputs: int, *, bfloat16: bool) -> None:
         super().__init__()
@@ -80,9 +81,7 @@ class Critic(nn.Module):
         self._features, self._width, self._bfloat16 = features, max(sizes), bfloat16
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        with torch.autocast(features.device.type, torch.bfloat16, enabled=self._bfloat16):
-            hidden = self.body.forward(torch.cat([features, action], 1))
-        return self.output.forward(hidden.float())
+        return self.output.forward(self.body.forward(torch.cat([features, action], 1)))
 
     @torch.no_grad()
     def of_samples(self, features: Tensor, actions: Tensor) -> Tensor:
@@ -90,24 +89,44 @@ class Critic(nn.Module):
 
         The features go through the first layer once, not N times.
         """
-        body, dtype = self.body, torch.bfloat16 if self._bfloat16 else torch.float32
-        shared = F.linear(features, body.first.weight[:, : self._features], body.first.bias).to(dtype)
-        for_actions = body.first.weight[:, self._features :].to(dtype).contiguous()
-        scale, offset = body.norm.weight.to(dtype), body.norm.bias.to(dtype)
-        layers = [[each.to(dtype) for each in layer.parameters()] for layer in body.rest]
+        body = self.body
+        shared = F.linear(features, body.first.weight[:, : self._features], body.first.bias)
+        for_actions = body.first.weight[:, self._features :].contiguous()
+
+        def first_layer(some: Tensor) -> Tensor:
+            return body.norm.forward(F.linear(some, for_actions).add_(shared)).tanh_().flatten(0, -2)
+
+        layers: list[Callable[[Tensor], Tensor]] = []
+        anchor = first_layer(actions[0]) if self._bfloat16 else None
+        for layer in body.rest:
+            weight, bias = layer.parameters()
+            if anchor is None:
+                layers.append(partial(linear, weight=weight, bias=bias))
+            else:
+                layers.append(partial(_near, anchor, output := linear(anchor, weight, bias), weight.bfloat16()))
+                anchor = F.elu(output)
         chunk = max(1, _CHUNK_NUMBERS // (len(features) * self._width)) if features.is_cpu else len(actions)
         outputs = []
-        for some in actions.to(dtype).split(chunk):
-            hidden = F.linear(some, for_actions).add_(shared).flatten(0, 1)
-            hidden = F.layer_norm(hidden, scale.shape, scale, offset).tanh_()
-            for weight, bias in layers:
-                hidden = _elu_(linear(hidden, weight, bias))
-            outputs.append(linear(hidden.float(), self.output.weight, self.output.bias))
+        for some in actions.split(chunk):
+            hidden = first_layer(some)
+            for apply in layers:
+                hidden = _elu_(apply(hidden))
+            outputs.append(linear(hidden, self.output.weight, self.output.bias))
         return torch.cat(outputs).unflatten(0, actions.shape[:2])
 
 
+def _near(anchor: Tensor, output: Tensor, weight: Tensor, inputs: Tensor) -> Tensor:
+    """A layer on [n * B, I], given its exact `output` for each state's `anchor` [B, I].
+
+    Only the differences are multiplied in bfloat16. An action often moves a unit by less than that type's rounding
+    step, and a state's samples would then be ranked by noise.
+    """
+    differences = inputs.unflatten(0, (-1, len(anchor))).sub_(anchor).bfloat16()
+    return F.linear(differences, weight).float().add_(output).flatten(0, 1)
+
+
 def _elu_(values: Tensor) -> Tensor:
-    if not values.is_cpu or values.dtype != torch.float32:
+    if not values.is_cpu:
         return F.elu_(values)
     # exp(x) - 1 is never below x, and where the two bounds cross the upper one wins. ELU's own kernel is far slower.
     return values.clamp_(values.new_zeros(()), values.exp().sub_(1))

@@ -97,7 +97,7 @@ class Image(nn.Module):
         image = image.to(torch.float32, memory_format=self._memory_format, copy=True)
         if self.offset is None:
             return image.mul_(self._scale)
-        return torch.add(self.offset, image, alpha=self._scale, out=image)
+        return torch.add(self.offset, image, alpha=self._scale, out=None if image.requires_grad else image)
 
     def fit(self, value: Tensor) -> None:
         if self.offset is not None and not self.fitted:
@@ -111,11 +111,11 @@ class Inputs(nn.Module):
     def __init__(self, observations: Nest, *, center_images: bool, standardize: bool = False) -> None:
         super().__init__()
         self._spec = observations
-        self._arrange = nest.builder(observations)
+        self._arrange, self._read = nest.builder(observations), nest.reader(observations)
         self.leaves = nn.ModuleList(_encoder(spec, center_images, standardize) for spec in nest.leaves(observations))
 
     def forward(self, observation: Nest) -> Nest:
-        pairs = zip(self.leaves, nest.leaves(observation), strict=True)
+        pairs = zip(self.leaves, self._read(observation), strict=True)
         return self._arrange([encode.forward(leaf) for encode, leaf in pairs])
 
     def fit(self, observation: Nest) -> None:

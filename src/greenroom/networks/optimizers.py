@@ -162,6 +162,12 @@ class GradientStep:
                 f"The saved optimizer is {state['kind']}, and {self._kind} cannot use its state. Keep it, or start a "
                 "new run with --init-from."
             )
+        shapes = {i: each["exp_avg"].shape for i, each in state["state"].items() if "exp_avg" in each}
+        if isinstance(self._optimizer, FusedAdam) and shapes.items() - enumerate(p.shape for p in self._parameters):
+            raise InputError(
+                "The saved optimizer is for other trainable parameters. Freeze the same ones, or start a new run "
+                "from a snapshot with --init-from."
+            )
         self.steps = state["steps"]
         if isinstance(self._optimizer, FusedAdam):
             self._optimizer.load_state(state["state"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ class Steps(NamedTuple):
     observation: Nest  # encoded, and flattened to [B * T, ...] so that images keep their layout
     previous_action: Tensor  # [B, T] int64; 0 on an episode's first row
     reward: Tensor  # [B, T] what that action earned, unclipped; 0 on an episode's first row
+    context: Tensor | None = None  # [B, T, C] whatever else an agent tells its network
 
 
 class SequenceNetwork(nn.Module):
@@ -45,6 +46,10 @@ class SequenceNetwork(nn.Module):
     def has_memory(self) -> bool:
         return self.initial_state.shape[1] > 0
 
+    def context(self, extras: Mapping[str, Tensor]) -> Tensor | None:
+        """From the extras [B, T, ...] that the policy recorded."""
+        return None
+
     def steps(self, observation: Nest, previous_action: Tensor, reward: Tensor) -> Steps:
         """From observations [B, T, ...] as environments emit them."""
         flat = nest.apply(lambda leaf: leaf.flatten(0, 1), observation)
@@ -52,7 +57,10 @@ class SequenceNetwork(nn.Module):
 
 
 class Composed(SequenceNetwork):
-    """With a memory, that reads the torso's features, the previous action one-hot, and tanh of the reward."""
+    """With a memory, that reads the torso's features, the previous action one-hot, and tanh of the reward.
+
+    Any context joins the features, with a memory or without.
+    """
 
     def __init__(
         self,
@@ -61,6 +69,7 @@ class Composed(SequenceNetwork):
         *,
         features: int,
         actions: int,
+        context: int,
         memory: str | None,
         memory_size: int,
         head: Callable[[int], nn.Module],
@@ -69,8 +78,8 @@ class Composed(SequenceNetwork):
     ) -> None:
         super().__init__(inputs)
         self.body, self.custom, self._actions, self._bfloat16 = torso, custom, actions, bfloat16
-        self.memory = None if memory is None else MEMORIES[memory](features + actions + 1, memory_size)
-        self.head = head(features if self.memory is None else memory_size)
+        self.memory = None if memory is None else MEMORIES[memory](features + context + actions + 1, memory_size)
+        self.head = head(features + context if self.memory is None else memory_size)
         self._start_from(torch.zeros(1, 0 if self.memory is None else self.memory.state_size))
 
     def forward(self, steps: Steps, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,6 +88,8 @@ class Composed(SequenceNetwork):
             observation = nest.apply(torch.clone, observation)
         with torch.autocast(state.device.type, torch.bfloat16) if self._bfloat16 else contextlib.nullcontext():
             features = self.body(observation).flatten(1).float()
+        if steps.context is not None:
+            features = torch.cat([features, steps.context.flatten(0, 1)], 1)
         if self.memory is not None:
             action, reward = F.one_hot(steps.previous_action, self._actions), steps.reward.tanh()[..., None]
             outputs, state = self.memory.unroll(torch.cat([features.unflatten(0, shape), action, reward], 2), state)
@@ -90,17 +101,26 @@ class Custom(SequenceNetwork):
     """The user's whole network. `join` checks its output, and makes that one tensor [..., K].
 
     With memory it has `initial_state(batch_size)`, `forward(observation, previous_action, reward, state)` and
-    optionally `unroll`, which takes the same with a time axis. Without, `forward(observation)` is all.
+    optionally `unroll`, which takes the same with a time axis. Without, `forward(observation)` is all. Where
+    steps have a context, that comes after the reward.
     """
 
     custom = True
 
     def __init__(
-        self, inputs: Inputs, module: Any, join: Callable[[Any], Tensor], actions: int, device: torch.device
+        self,
+        inputs: Inputs,
+        module: Any,
+        join: Callable[[Any], Tensor],
+        actions: int,
+        context: int,
+        device: torch.device,
     ) -> None:
         super().__init__(inputs)
         self.body, self._join = module.to(device).eval(), join
         self._recurrent = hasattr(module, "initial_state")
+        if context and not self._recurrent:
+            raise InputError("This agent's whole network must be recurrent. Pass yours as torso instead.")
         state = module.initial_state(PROBE_BATCH) if self._recurrent else ()
         self._like, self._arrange = nest.leaves(state), nest.builder(state)
         for leaf in self._like:
@@ -115,7 +135,7 @@ class Custom(SequenceNetwork):
         self._like = [leaf.detach() for leaf in self._like]
         self._start_from(self._pack(state, torch.zeros(PROBE_BATCH, 0))[:1])
         for batch_size in (PROBE_BATCH, 1):
-            self.to(device)._check(batch_size, actions)
+            self.to(device)._check(batch_size, actions, context)
 
     def _pack(self, state: Nest, empty: Tensor) -> Tensor:
         leaves = [leaf.reshape(len(leaf), -1).float() for leaf in nest.leaves(state)]
@@ -136,7 +156,7 @@ class Custom(SequenceNetwork):
 
     def forward(self, steps: Steps, state: Tensor, stepwise: bool = False) -> tuple[Tensor, Tensor]:
         shape = steps.reward.shape
-        observation, *feedback = nest.apply(torch.clone, steps)
+        observation, *feedback = nest.apply(torch.clone, [each for each in steps if each is not None])
         if not self._recurrent:
             return self._output(self.body(observation), (shape.numel(),)).unflatten(0, shape), state
         sequence, own = (nest.apply(lambda leaf: leaf.unflatten(0, shape), observation), *feedback), self._unpack(state)
@@ -150,7 +170,7 @@ class Custom(SequenceNetwork):
         return torch.stack(outputs, 1), self._pack(own, state)
 
     @torch.no_grad()
-    def _check(self, batch_size: int, actions: int) -> None:
+    def _check(self, batch_size: int, actions: int, context: int) -> None:
         """Actors take single steps and learners unroll: if the two differ, training is silently wrong."""
         length, device, generator = 5, self.initial_state.device, torch.Generator().manual_seed(0)
         encoded = self.inputs(nest.apply(lambda leaf: leaf.to(device), self.inputs.example(batch_size * length)))
@@ -158,6 +178,7 @@ class Custom(SequenceNetwork):
             nest.apply(lambda leaf: torch.rand(leaf.shape, generator=generator).to(device), encoded),
             torch.randint(actions, (batch_size, length), generator=generator).to(device),
             torch.rand(batch_size, length, generator=generator).to(device),
+            torch.rand(batch_size, length, context, generator=generator).to(device) if context else None,
         )
         try:
             _, state = self.forward(steps, self.initial_state.expand(batch_size, -1), stepwise=True)  # in mid-episode
@@ -167,7 +188,7 @@ class Custom(SequenceNetwork):
         except Exception as error:
             shapes = nest.apply(lambda leaf: str([batch_size, *leaf.shape[1:]]), encoded)
             call = (
-                "(observation, previous_action, reward, state) -> (output, state)"
+                f"(observation, previous_action, reward, {'context, ' * bool(context)}state) -> (output, state)"
                 if self._recurrent
                 else "(observation)"
             )

@@ -114,6 +114,11 @@ class CheckpointStore:
     def _manifest(self, folder: Path) -> dict[str, list[str]]:
         return files.read_json(folder / "manifest.json", FORMAT, ("parts",))["parts"]
 
+    def parts_of(self, number: int) -> list[str]:
+        """None for a folder that only has a checkpoint's name."""
+        folder = self._folder(number)
+        return list(self._manifest(folder)) if (folder / "manifest.json").exists() else []
+
     def load(self, number: int, only: tuple[str, ...] = (), *, deferred: bool = False) -> dict[str, Any]:
         """With `deferred`, each chunk stays on disk until it is fetched."""
 

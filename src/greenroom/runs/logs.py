@@ -76,6 +76,11 @@ class RunLogs:
         if time.monotonic() - self._uploaded_at >= _UPLOAD_EVERY_SECONDS:
             self._upload()
 
+    def show_video(self, name: str, env_steps: int, path: Path) -> None:
+        for logger in self._loggers:
+            if hasattr(logger, "add_video"):
+                logger.add_video(name, env_steps, path)
+
     def position(self) -> dict[str, Any]:
         """All up to here is in the run folder when this returns."""
         self._upload()

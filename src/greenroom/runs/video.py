@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -25,11 +27,27 @@ def _presentable(frame: np.ndarray) -> np.ndarray:
     return np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)), "edge")
 
 
+@dataclass(frozen=True)
+class Clip:
+    """A video among an observer's metrics. A run writes it to its own folder, and logs the file's name."""
+
+    mp4: bytes
+
+    def __repr__(self) -> str:
+        return f"<video of {len(self.mp4):,} bytes>"
+
+
 @contextlib.contextmanager
 def mp4(path: Path, frames_per_second: float) -> Iterator[Screen]:
+    with files.replacing(path) as scratch, scratch.open("wb") as file, encoding(file, frames_per_second) as screen:
+        yield screen
+
+
+@contextlib.contextmanager
+def encoding(file: IO[bytes], frames_per_second: float) -> Iterator[Screen]:
     import av  # slow to import
 
-    with files.replacing(path) as scratch, scratch.open("wb") as file, av.open(file, "w", "mp4") as container:
+    with av.open(file, "w", "mp4") as container:
         rate = Fraction(frames_per_second).limit_denominator(100)
         stream = container.add_stream("libx264", rate, options={"preset": "veryfast"})
         sized = False

@@ -1,15 +1,16 @@
 """The acting loop of training: act, store, step."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from greenroom.core import nest, seeding
-from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record, Sink
-from greenroom.core.rows import Rows
+from greenroom.core.protocols import LASTING, BatchedEnvironment, Policy, PolicyState, Record, Sink, perceive
+from greenroom.core.rows import Extras, Rows
 from greenroom.runtime.episodes import EpisodeTracker
+from greenroom.runtime.lasting import Lasting, inherit, shares_in
 
 
 class Collector:
@@ -40,31 +41,37 @@ class Collector:
     def env_steps(self, count: int) -> None:
         self._state.env_steps = count
 
-    def start(self) -> None:
+    @property
+    def lasting(self) -> Lasting:
+        return self._state.memory.get(LASTING, {})
+
+    def start(self, predecessors: Mapping[int, Lasting] | None = None) -> None:
         """Begins an episode in every stream, which cuts any that replay holds open."""
         (index, count), streams = self._share, self._env.num_streams
         memory = self._policy.initial_memory(count * streams)  # an epsilon ladder spans all collectors
         own = slice(index * streams, (index + 1) * streams)
         self._state.memory = memory if count == 1 else nest.apply(lambda leaf: copy.deepcopy(leaf[own]), memory)
+        if predecessors:
+            self._state.memory[LASTING] = inherit(predecessors, index, streams)
         self._rows = self._env.reset(seeding.derive(self._seed, "reset", self.env_steps))
-        self._tracker.note_rows(self._rows)
+        self._tracker.note_rows(self._rows, perceive(self._policy, self._state, self._rows))
         self.restricts_moves = self._rows.legal is not None
 
-    def _act_and_store(self, rows: Rows) -> np.ndarray:
+    def _act_and_store(self, rows: Rows) -> tuple[np.ndarray, Extras]:
         actions, extras = self._policy.act(self._state, rows)
         self._sink(rows, actions, extras)
-        return actions
+        return actions, extras
 
     def collect(self) -> list[Record]:
         """Steps every environment once. Returns a record for each episode that ended."""
         assert self._rows is not None
         rows, self._rows = self._rows, None
-        actions = self._act_and_store(rows)
-        self._tracker.note_actions(rows, actions)
+        actions, extras = self._act_and_store(rows)
+        self._tracker.note_actions(rows, actions, extras)
         rows = self._env.step(actions)
         self._state.env_steps += len(rows.first) - int(np.count_nonzero(rows.first))
         records = []
-        for number, record in self._tracker.note_rows(rows):
+        for number, record in self._tracker.note_rows(rows, perceive(self._policy, self._state, rows)):
             self.episodes += 1
             records.append({"episodes": self.episodes} | record | self.metrics(number * self._env.spec.players))
         self._rows = rows
@@ -91,7 +98,7 @@ class Collector:
         self._state.env_steps, self.episodes = state["env_steps"], state["episodes"]
         if "rng" not in state:  # actors collected, and they leave only counters
             self._state.rng = np.random.default_rng(seeding.derive(self._seed, "policy", self.env_steps))
-            self.start()
+            self.start(shares_in(state))
             return False
         self._state.rng.bit_generator.state = state["rng"]
         self._state.memory = state["memory"]
@@ -103,5 +110,5 @@ class Collector:
             return True
         if rows:
             self._act_and_store(rows)
-        self.start()
+        self.start(shares_in(state))
         return False

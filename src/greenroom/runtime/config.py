@@ -38,6 +38,7 @@ class RunConfig(Settings):
     log_every_seconds: Positive | None = setting("longest time between them", None)
     progress: bool = setting("show progress on standard error", True)
     stall_seconds: Positive = setting("time without progress after which the run says what it waits for", 60.0)
+    wandb_project: str | None = setting("also log to this Weights & Biases project, as NAME or ENTITY/NAME", None)
     curves: bool = setting("draw curves.png when the run ends", True)
     video: bool = setting("film the best policy when the run ends; board games have no picture")
     video_every: Count | None = setting("also film the current policy, this many steps apart", None)

@@ -10,10 +10,12 @@ from greenroom.core import code
 from greenroom.core.actions import ActionMap
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import BatchedEnvironment, Observer, Record, require_methods
-from greenroom.core.rows import Rows
+from greenroom.core.rows import Extras, Rows
+from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay import STATE
 
 
-def make_observer(given: Any, *, original: bool = True) -> Observer:
+def make_observer(given: Any, spec: EnvironmentSpec | None, stream: int = 0, *, original: bool = True) -> Observer:
     """`given` is an observer or a factory for one. Streams cannot share an observer, so others get copies."""
     given = code.resolve(given)
     if isinstance(given, type) or (callable(given) and not hasattr(given, "observe")):
@@ -21,6 +23,8 @@ def make_observer(given: Any, *, original: bool = True) -> Observer:
     elif not original:
         given = copy.deepcopy(given)
     require_methods(given, Observer)
+    if spec is not None and hasattr(given, "bind"):
+        given.bind(spec, stream)
     return given
 
 
@@ -49,6 +53,11 @@ def add_observed(record: Record, observers: Sequence[Observer], seat: int | None
         add_columns(record, columns, observer)
 
 
+def extras_of(extras: Extras, index: int) -> dict[str, Any]:
+    """One row's, without the recurrent state, which is large and the network's own affair."""
+    return {name: values[index] for name, values in extras.items() if name != STATE}
+
+
 class EpisodeTracker:
     def __init__(self, env: BatchedEnvironment, observers: Sequence[Any], *, use_originals: bool) -> None:
         streams = range(env.num_streams)
@@ -56,19 +65,32 @@ class EpisodeTracker:
         self._returns = [0.0 for _ in streams]
         self._lengths = [0 for _ in streams]
         self._observers = [
-            [make_observer(given, original=use_originals and stream == 0) for given in observers] for stream in streams
+            [make_observer(given, env.spec, stream, original=use_originals and stream == 0) for given in observers]
+            for stream in streams
         ]
         self._watched = bool(observers)
         self._actions: dict[int, Any] = {}
+        self._extras: dict[int, dict[str, Any]] = {}  # by stream: those of its last action
         self._unstarted: dict[int, list[int]] = {}  # by stream: observers that joined in mid-episode
         self._seen: set[int] = set()  # streams that have had a row; in a game, a seat may still be waiting
         self._map = ActionMap(env.spec.actions)
 
-    def note_actions(self, rows: Rows, actions: np.ndarray) -> None:
+    def note_actions(self, rows: Rows, actions: np.ndarray, extras: Extras) -> None:
         if self._watched:
+            for index, stream in enumerate(rows.stream.tolist()):
+                self._extras[stream] = extras_of(extras, index)
             self._actions.update(zip(rows.stream.tolist(), self._map.to_environment(actions), strict=True))
 
-    def note_rows(self, rows: Rows, limit: int | None = None) -> list[tuple[int, Record]]:
+    def _show(self, rows: Rows, index: int, stream: int, perceived: Extras) -> None:
+        step, env, unstarted = rows.time_step(index), self._env.member(stream), self._unstarted.pop(stream, ())
+        step.extras = ({} if step.first() else self._extras.get(stream, {})) | extras_of(perceived, index)
+        for position, observer in enumerate(self._observers[stream]):
+            if step.first() or position in unstarted:
+                observer.observe_first(env, step)
+            else:
+                observer.observe(env, step, self._actions[stream])
+
+    def note_rows(self, rows: Rows, perceived: Extras, limit: int | None = None) -> list[tuple[int, Record]]:
         """The episodes that these rows end, with their environments' numbers.
 
         One that reaches `limit` steps counts too, unless it is a game of several players.
@@ -80,12 +102,8 @@ class EpisodeTracker:
         for index, (stream, reward, first, last) in enumerate(zip(*columns, strict=True)):
             self._returns[stream] = 0.0 if first else self._returns[stream] + reward
             self._lengths[stream] = 0 if first else self._lengths[stream] + 1
-            unstarted = self._unstarted.pop(stream, ())
-            for position, observer in enumerate(self._observers[stream]):
-                if first or position in unstarted:
-                    observer.observe_first(self._env.member(stream), rows.time_step(index))
-                else:
-                    observer.observe(self._env.member(stream), rows.time_step(index), self._actions[stream])
+            if self._watched:
+                self._show(rows, index, stream, perceived)
             if players > 1:
                 if last:
                     record = ended.setdefault(stream // players, game_record(rows.info[index]))

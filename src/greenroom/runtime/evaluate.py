@@ -10,7 +10,8 @@ import numpy as np
 
 from greenroom.core import seeding
 from greenroom.core.errors import InputError, notice_once
-from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record
+from greenroom.core.protocols import BatchedEnvironment, Policy, PolicyState, Record, perceive
+from greenroom.envs.control import RENDERING_ADVICE
 from greenroom.envs.serial import SerialEnvironments
 from greenroom.envs.single import Environment
 from greenroom.envs.source import EnvSource
@@ -50,13 +51,13 @@ def play(
             rows, wave = env.reset(wave_seed), dict[int, Record]()
             while True:
                 on_rows()
-                for number, record in tracker.note_rows(rows, max_steps):
+                for number, record in tracker.note_rows(rows, perceive(policy, state, rows), max_steps):
                     if number < wanted and number not in wave:
                         wave[number] = record | {"cut": not rows.last[rows.stream // players == number].any()}
                 if len(wave) == wanted:
                     break
-                actions, _ = policy.act(state, rows)
-                tracker.note_actions(rows, actions)
+                actions, extras = policy.act(state, rows)
+                tracker.note_actions(rows, actions, extras)
                 rows = env.step(actions)
             records += [wave[number] for number in range(wanted)]
             if until_cut and any(record["cut"] for record in records):
@@ -101,7 +102,7 @@ def built_in_columns(players: int) -> list[str]:
 
 
 def summarise(records: list[Record]) -> Record:
-    """Statistics of the return, and the mean of every other number."""
+    """Statistics of the return, and the mean of every other number. Of videos, each column's first is kept."""
     returns = np.array([record["episode_return"] for record in records])
     cut = sum(record["cut"] for record in records)
     if cut:
@@ -113,6 +114,8 @@ def summarise(records: list[Record]) -> Record:
         for name, value in record.items():
             if name not in ("episode_return", "cut") and not isinstance(number := plain(value), str):
                 numbers.setdefault(name, []).append(number)
+    clips = {name: each for record in records[::-1] for name, each in record.items() if isinstance(each, video.Clip)}
+    add_columns(summary, clips, "An observer")
     add_columns(summary, {name: float(np.mean(values)) for name, values in numbers.items()}, "An observer")
     return summary
 
@@ -126,8 +129,8 @@ def open_for_rendering(source: EnvSource, seed: int) -> Environment:
             frame = env.render()
         except Exception as error:
             raise InputError(
-                f"{source.name} failed to render ({type(error).__name__}: {error}). If it draws with OpenGL and "
-                "there is no display, set MUJOCO_GL=egl and install libegl1 and libgl1-mesa-dri."
+                f"{source.name} failed to render ({type(error).__name__}: {error}). "
+                f"It may need OpenGL. {RENDERING_ADVICE}"
             ) from error
         if np.ndim(frame) != 3:
             raise InputError(f"{source.name} has no 'rgb_array' render mode and observes no image.")

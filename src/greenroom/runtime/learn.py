@@ -27,7 +27,8 @@ class Trainer:
         if queue_depth is not None:
             metrics["queue_depth"] = torch.tensor(queue_depth)
         self.updates += len(batch.valid) // self.learner.batch_size
-        self._sums = {name: value + self._sums.get(name, 0.0) for name, value in metrics.items()}
+        sums = self._sums  # a checkpoint's are on the CPU
+        self._sums = {k: value + sums[k].to(value.device) if k in sums else value + 0.0 for k, value in metrics.items()}
         self._rounds += 1
         return None if priorities is None or batch.probability is None else priorities.numpy(force=True)
 

@@ -51,6 +51,7 @@ class Ledger:
     def _start_from(self, state: dict[str, Any] | None) -> None:
         self.done_at = state["done_at"] if state else {"evaluation": -1, "video": 0, "log": 0, "checkpoint": 0}
         self._score: float | None = state["score"] if state else None
+        self.kept: dict[str, torch.Tensor] = (state or {}).get("kept", {})  # the evaluator's part of the weights
         self._clocked_at = dict.fromkeys(self._longest, time.monotonic())
         self._saved = (self._progress.env_steps, self._progress.updates) if state else None
 
@@ -89,15 +90,23 @@ class Ledger:
         period = self.config.log_every
         return self.due("log") or (period is not None and self._progress.updates // period > updates_before // period)
 
-    def evaluated(self, snapshot: Snapshot, record: Record) -> None:
-        env_steps = snapshot.description["env_steps"]
+    def evaluated(self, snapshot: Snapshot, record: Record, kept: dict[str, torch.Tensor]) -> None:
+        env_steps, self.kept = snapshot.description["env_steps"], kept
+        snapshot = Snapshot(snapshot.weights | kept, snapshot.description)
         self._keeper.save_if_best(snapshot, record)
         self._score = self._keeper.score(record)
         self.reporter.evaluation(env_steps, record)
         self.done_at["evaluation"] = env_steps
 
+    def filmed(self, env_steps: int) -> None:
+        self.reporter.logs.show_video("test/video", env_steps, self.folder.video_at(env_steps))
+        self.done_at["video"] = env_steps
+
+    def _snapshot(self, weights: dict[str, torch.Tensor]) -> Snapshot:
+        return Snapshot(weights | self.kept, self.describe(self._progress.env_steps))
+
     def save_latest(self, weights: dict[str, torch.Tensor]) -> Snapshot:
-        self._keeper.save("latest", snapshot := Snapshot(weights, self.describe(self._progress.env_steps)))
+        self._keeper.save("latest", snapshot := self._snapshot(weights))
         return snapshot
 
     def checkpoint(self, parts: dict[str, Any], weights: dict[str, torch.Tensor]) -> None:
@@ -108,6 +117,7 @@ class Ledger:
             state = self._identity | {
                 "done_at": self.done_at,
                 "score": self._score,
+                "kept": self.kept,
                 "wall_seconds": self.reporter.wall_seconds,
                 "restarts": self.reporter.restarts,
                 "logs": self.reporter.logs.position(),
@@ -116,7 +126,7 @@ class Ledger:
             self._saved = (steps, self._progress.updates)
             store.prune(keep=config.keep_checkpoints, keep_replays=config.keep_replays)
             if config.numbered_snapshots:
-                path = self._keeper.save_next(Snapshot(weights, self.describe(steps)))
+                path = self._keeper.save_next(self._snapshot(weights))
                 log.info("Saved the snapshot %s at step %s.", path.stem, f"{steps:,}")
         self.save_latest(weights)
         self._clocked_at["checkpoint"] = time.monotonic()

@@ -82,8 +82,8 @@ class LocalRunner:
             self._evaluate()
         if ledger.due("video"):
             self._activity = _EVALUATING
-            self._evaluator.film(ledger.folder.video_at(steps), self._progress)
-            ledger.done_at["video"] = steps
+            self._evaluator.film(ledger.folder.video_at(steps), ledger.kept, self._progress)
+            ledger.filmed(steps)
         if ledger.due("checkpoint"):
             self._checkpoint()
 
@@ -99,9 +99,9 @@ class LocalRunner:
         if ledger.config.eval_episodes:
             self._activity = _EVALUATING
             snapshot = ledger.save_latest(self._weights())
-            record = self._evaluator.play(steps, self._progress)
+            record, kept = self._evaluator.play(steps, ledger.kept, self._progress)
             self._evaluator.add_custom_columns(record, snapshot.description)
-            ledger.evaluated(snapshot, record)
+            ledger.evaluated(snapshot, record, kept)
         ledger.done_at["evaluation"] = steps
 
     def _checkpoint(self) -> None:

@@ -1,5 +1,6 @@
 """Tells the logs, the summary and the terminal how a run is going."""
 
+import re
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -7,9 +8,11 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from greenroom.core.protocols import Logger, Record
+from greenroom.runs import files
 from greenroom.runs.folder import RunFolder, versions
-from greenroom.runs.logs import RunLogs
+from greenroom.runs.logs import PREFIXES, RunLogs
 from greenroom.runs.snapshots import SnapshotKeeper
+from greenroom.runs.video import Clip
 
 _DISPLAY_EVERY_SECONDS = 0.25
 _SUMMARY_EVERY_SECONDS = 2.0
@@ -73,7 +76,17 @@ class Reporter:
         self._rate_from = (self._progress.env_steps, self.wall_seconds)
 
     def _write(self, role: str, env_steps: int, record: Record) -> None:
-        self.logs.write(role, env_steps, record | {"wall_seconds": round(self.wall_seconds, 3)})
+        saved = {k: self._save(role, env_steps, record, k) for k, v in record.items() if isinstance(v, Clip)}
+        self.logs.write(role, env_steps, record | saved | {"wall_seconds": round(self.wall_seconds, 3)})
+
+    def _save(self, role: str, env_steps: int, record: Record, column: str) -> str:
+        author = (
+            f"actor-{record.get('actor', 0)}-episode-{record['episodes']}" if role == "actor" else f"{role}-{env_steps}"
+        )
+        path = self._folder.videos / (re.sub(r"[^\w-]+", "-", f"{author}-{column}") + ".mp4")
+        files.write_bytes(path, record[column].mp4)
+        self.logs.show_video(f"{PREFIXES[role]}/{column}", env_steps, path)
+        return path.name
 
     def episode(self, env_steps: int, record: Record) -> None:
         self._recent_returns.append(record["episode_return"])

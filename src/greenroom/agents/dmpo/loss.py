@@ -117,8 +117,8 @@ def _value(raw: Tensor) -> Tensor:
 
 def users_loss(loss: Loss, candidates: Candidates) -> Outcome:
     each, size = loss(candidates), len(candidates.online.mean)
-    if getattr(each, "shape", None) != (size,):
-        raise InputError(f"loss must return a tensor of shape [{size}].")
+    if getattr(each, "shape", None) != (size,) or not each.requires_grad:
+        raise InputError(f"loss must return a tensor of shape [{size}] that depends on the online policy.")
     return Outcome(each.mean(), dict)
 
 

@@ -46,7 +46,9 @@ class DMPOPolicy:
     def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
         observation = rows.observation
         if self._callback is not None:
-            observation = nest.apply(np.array, self._callback(nest.apply(np.copy, observation)))
+            if (changed := self._callback(nest.apply(np.copy, observation))) is None:
+                raise InputError("observation_callback must return the observations.")
+            observation = nest.apply(np.array, changed)
         with torch.inference_mode():
             mean, std = self._network.forward(to_tensors(observation, self._network.device))
         actions = mean.numpy(force=True)

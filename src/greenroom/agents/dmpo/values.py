@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from greenroom.agents.dmpo.config import DMPOConfig
-from greenroom.core.specs import EnvironmentSpec
+from greenroom.core.errors import InputError
+from greenroom.core.specs import NO_BOUND, EnvironmentSpec
 from greenroom.losses.value import project
 
 log = logging.getLogger("greenroom")
@@ -59,7 +60,7 @@ class Categorical:
         low, high = (float(getattr(spec.rewards, end, torch.inf)) for end in ("minimum", "maximum"))
         if config.min_value is not None and config.max_value is not None:
             self._cover(config.min_value, config.max_value)
-        elif 0 < high - low < torch.inf:
+        elif -NO_BOUND < low < high < NO_BOUND:
             clip, steps = config.reward_clip or torch.inf, 1 / max(1 - config.discount, 1 / _LONGEST_HORIZON)
             self._cover(steps * max(min(low, 0), -clip), steps * min(max(high, 0), clip))
 
@@ -117,9 +118,11 @@ class Categorical:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"range": self._range, "possible": self._possible, "reached": self._reached}
+        return {"fixed": self._fixed, "range": self._range, "possible": self._possible, "reached": self._reached}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (state["fixed"] or self._fixed) and (state["fixed"], state["range"]) != (self._fixed, self._range):
+            raise InputError("The saved critic has another min_value and max_value. Leave them out to take its own.")
         self._possible, self._reached = state["possible"].to(self._device), state["reached"].to(self._device)
         if state["range"] is not None and not self._fixed:
             self._cover(*state["range"])

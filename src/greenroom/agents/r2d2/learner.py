@@ -1,6 +1,5 @@
 """Turns batches of sequences into updates of the recurrent Q-network."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.returns import unsquash
 from greenroom.losses.value import greedy, sequence_priority
-from greenroom.networks.custom import load_weights, training_mode
+from greenroom.networks.custom import load_weights
 from greenroom.networks.optimizers import OptimizerFactory
 from greenroom.networks.sequence import SequenceNetwork
 
@@ -74,12 +73,7 @@ class R2D2Learner:
 
     def _unroll(self, batch: Batch) -> Sequences:
         config, trace = self._config, slice(self._config.burn_in, None)
-        online_state, target_state = self._burn_in(batch)
-        steps = recurrent.steps_of(self._online, batch, trace)
-        with torch.no_grad():
-            target_q, _ = self._target(steps, target_state)
-        with training_mode(self._online):
-            q, _ = self._online(steps, online_state)
+        q, target_q = recurrent.unroll_both(self._online, self._target, batch, config)
         reward, clip = batch.reward[:, trace], config.reward_clip
         return Sequences(
             q=q,
@@ -90,23 +84,6 @@ class R2D2Learner:
             valid=batch.valid[:, trace],
             legal=None if batch.legal is None else batch.legal[:, trace],
         )
-
-    @torch.no_grad()
-    def _burn_in(self, batch: Batch) -> list[Tensor]:
-        """The stored state came from older weights, so each network replays a prefix to refresh its own.
-
-        Near an episode's start that prefix is shorter, by whole periods. It is replayed a period at a time, so
-        that each stretch is either all padding or all real, and fused recurrent kernels need no mask.
-        """
-        config, networks = self._config, (self._online, self._target)
-        states = [recurrent.start_state(self._online, batch, stored=config.stored_state)] * 2
-        edges = sorted({0, *range(config.burn_in, 0, -config.sequence_period)})
-        for start, end in itertools.pairwise(edges):
-            real = batch.valid[:, start, None]
-            if self._online.has_memory and (not real.is_cpu or real.any()):
-                steps = recurrent.steps_of(self._online, batch, slice(start, end))
-                states = [torch.where(real, net(steps, old)[1], old) for net, old in zip(networks, states, strict=True)]
-        return states
 
     def _copy_to_target(self) -> None:
         self._target.load_state_dict(self._online.state_dict())

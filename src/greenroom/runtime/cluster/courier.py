@@ -15,6 +15,7 @@ from greenroom.replay.blocks import Block, Encoder
 from greenroom.runs.trees import tensor_to_array
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.cluster.messages import Parcel, Remote, Reply, Tick, Weights
+from greenroom.runtime.lasting import Lasting
 from greenroom.runtime.lineup import Lineup
 
 _LONGEST_BLOCK_SECONDS = 1.0  # blocks are also a slow actor's sign of life
@@ -43,6 +44,7 @@ class Courier:
         self.sink = lineup.sink([partial(self._add, name, encoder) for name, encoder in encoders.items()])
         self.status, self.version, self.env_steps = "open", 0, 0
         self.metrics: Record = {}
+        self.lasting: Lasting = {}  # the policy's own, of which each parcel takes a copy
         self._reply: Future[Reply] | None = None
         self._incoming: tuple[Weights, Future[Any]] | None = None
         self._ticks_done = self._asked_at = self._refreshed_at = 0
@@ -62,6 +64,9 @@ class Courier:
         if self._incoming:
             self._adopt_weights()
         self._begin_block()
+
+    def ask_for_predecessors(self) -> dict[int, Lasting]:
+        return self._exchange.call("lasting").result()
 
     def _add(self, name: str, encoder: Encoder, rows: Rows, actions: np.ndarray, extras: Extras) -> None:
         self._blocks[name].append(block := encoder.encode(rows, actions, extras))
@@ -104,6 +109,7 @@ class Courier:
             seconds=now - self._began_at,
             waited=now - waiting_from,
             metrics=self.metrics,
+            lasting={name: array.copy() for name, array in self.lasting.items()},
         )
 
     def _read_reply(self) -> None:

@@ -18,6 +18,7 @@ from greenroom.runtime.cluster.chunks import Shelf
 from greenroom.runtime.cluster.messages import Appetite, Bulletin, Grant, Parcel, Receipt, Reply, Report, Weights
 from greenroom.runtime.cluster.meters import Meters
 from greenroom.runtime.cluster.rationing import Rationing
+from greenroom.runtime.lasting import Lasting
 from greenroom.runtime.replays import Replays
 
 _STREAMS_PER_SESSION = 2**20
@@ -52,6 +53,7 @@ class Exchange:
         self._learner_waiting: deque[Future[Grant]] = deque()
         self._watcher: tuple[float, bool, Future[None]] | None = None
         self._records: list[tuple[int, Record]] = []
+        self._lasting: dict[int, Lasting] = {}  # by actor
         self._meters, self._shelf = Meters(), Shelf()
         self._running = self._closed = self._held = False
 
@@ -60,7 +62,8 @@ class Exchange:
     def take_chunk(self, chunk: Sealed) -> None:
         self._shelf.receive(chunk)
 
-    def load(self, parts: bytes, counts: dict[str, int]) -> None:
+    def load(self, parts: bytes, counts: dict[str, int], lasting: dict[int, Lasting]) -> None:
+        self._lasting = lasting
         self._replays.load_parts(self._shelf.unpack(parts))
         self._replays.cut()
         self.env_steps, self.episodes = counts["env_steps"], counts["episodes"]
@@ -150,6 +153,9 @@ class Exchange:
     def admit_guest(self) -> tuple[int, Any]:
         return next(self._guests), self._notice
 
+    def lasting(self) -> dict[int, Lasting]:
+        return dict(self._lasting)
+
     def join(self, session: int, label: int | str) -> Future[Reply]:
         if session not in self._departed:
             self._sessions[session] = _Session(label, None)
@@ -203,6 +209,8 @@ class Exchange:
         self.env_steps, self.episodes = steps, episodes
         self._sessions[session].episodes = (self._sessions[session].episodes or 0) + len(records)
         self._records += records
+        if parcel.lasting and isinstance(actor := self._sessions[session].label, int):
+            self._lasting[actor] = {name: array.copy() for name, array in parcel.lasting.items()}
         self._meters.note_parcel(parcel, age)
 
     def _answer_when(self, session: int, version: int | None, *, at_once: bool) -> Future[Reply]:

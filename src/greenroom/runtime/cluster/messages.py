@@ -8,6 +8,7 @@ import numpy as np
 
 from greenroom.core.protocols import Record
 from greenroom.replay.blocks import Block
+from greenroom.runtime.lasting import Lasting
 
 
 class Remote(Protocol):
@@ -58,6 +59,7 @@ class Parcel:
     seconds: float  # since the previous parcel
     waited: float  # of those, for leave to go on
     metrics: Record
+    lasting: Lasting = field(default_factory=dict)
 
 
 class Reply(NamedTuple):

@@ -21,6 +21,7 @@ from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.cluster.courier import Courier, follow
 from greenroom.runtime.cluster.messages import Remote, Weights
 from greenroom.runtime.collect import Collector
+from greenroom.runtime.evaluator import Kept
 from greenroom.runtime.lineup import Lineup
 
 
@@ -61,7 +62,8 @@ class ActorRole:
         courier, collector = self._courier, self._collector
         with contextlib.closing(self._env):
             courier.join(self._index)
-            collector.start()
+            collector.start(courier.ask_for_predecessors())
+            courier.lasting = collector.lasting
             ended: list[Record] = []
             while courier.status == "open":
                 collector.env_steps = courier.env_steps
@@ -99,19 +101,19 @@ class EvaluatorRole:
         follow(self._lineup, weights, self._exchange.fetch(weights.handle).result())
         self._beat()
 
-    def evaluate(self, weights: Weights, description: dict[str, Any]) -> Record:
+    def evaluate(self, weights: Weights, kept: Kept, description: dict[str, Any]) -> tuple[Record, Kept]:
         started = time.monotonic()
         self._take(weights)
-        record = self._evaluator.play(description["env_steps"], self._beat)
+        record, kept = self._evaluator.play(description["env_steps"], kept, self._beat)
         self._rest()  # the user's evaluators may take as long as they like
         self._evaluator.add_custom_columns(record, description)
-        return record | {"eval_seconds": round(time.monotonic() - started, 3)}
+        return record | {"eval_seconds": round(time.monotonic() - started, 3)}, kept
 
-    def film(self, weights: Weights) -> bytes:
+    def film(self, weights: Weights, kept: Kept) -> bytes:
         """An MP4 file."""
         self._take(weights)
         with tempfile.TemporaryDirectory() as folder:
-            self._evaluator.film(path := Path(folder) / "video.mp4", self._beat)
+            self._evaluator.film(path := Path(folder) / "video.mp4", kept, self._beat)
             self._rest()
             return path.read_bytes()
 

@@ -16,6 +16,7 @@ from greenroom.runtime.cluster.messages import Lost, Weights
 from greenroom.runtime.cluster.posts import summary_of
 from greenroom.runtime.cluster.stalls import describe_stall
 from greenroom.runtime.cluster.team import Team
+from greenroom.runtime.evaluator import Kept
 from greenroom.runtime.interrupts import Stopping, StopRequest
 from greenroom.runtime.ledger import Ledger
 from greenroom.runtime.watchdog import Watchdog
@@ -143,18 +144,18 @@ class ClusterRunner:
         weights = team.ask("weights")
         if evaluating and (final or ledger.due_at("evaluation") <= ledger.due_at("video")):
             snapshot = ledger.save_latest(team.tensors(weights))
-            life.work = life.remote.call("evaluate", weights, snapshot.description)
-            self._job = life.work, lambda record: self._evaluated(snapshot, weights, record)
+            life.work = life.remote.call("evaluate", weights, ledger.kept, snapshot.description)
+            self._job = life.work, lambda outcome: self._evaluated(snapshot, weights, *outcome)
         else:
-            life.work = life.remote.call("film", weights)
+            life.work = life.remote.call("film", weights, ledger.kept)
             self._job = life.work, lambda video: self._filmed(steps, video)
 
-    def _evaluated(self, snapshot: Snapshot, weights: Weights, record: dict[str, Any]) -> None:
-        self._ledger.evaluated(snapshot, record | {"weights_age": max(0, self._team.updates - weights.updates)})
+    def _evaluated(self, snapshot: Snapshot, weights: Weights, record: dict[str, Any], kept: Kept) -> None:
+        self._ledger.evaluated(snapshot, record | {"weights_age": max(0, self._team.updates - weights.updates)}, kept)
 
     def _filmed(self, env_steps: int, video: bytes) -> None:
         files.write_bytes(self._ledger.folder.video_at(env_steps), video)
-        self._ledger.done_at["video"] = env_steps
+        self._ledger.filmed(env_steps)
 
     def _checkpoint(self, *, last: bool = False) -> None:
         """The learner rests only while its state is copied, and actors only if the limiter says so."""

@@ -16,7 +16,7 @@ import torch
 
 from greenroom.core import machine
 from greenroom.core.errors import RunError
-from greenroom.core.protocols import Record
+from greenroom.core.protocols import LASTING, Record
 from greenroom.core.sealed import REPLAY
 from greenroom.replay import ReplayDesign
 from greenroom.runtime.blueprint import Blueprint
@@ -31,6 +31,7 @@ from greenroom.runtime.cluster.placement import Claim
 from greenroom.runtime.cluster.posts import Life, Post
 from greenroom.runtime.cluster.shipping import Shipment
 from greenroom.runtime.config import DeviceConfig
+from greenroom.runtime.lasting import shares_in
 from greenroom.runtime.replays import NO_REPLAY
 from greenroom.runtime.reporter import by_learner
 
@@ -136,7 +137,7 @@ class Team:
             log.warning(NO_REPLAY)
         stored = {name: parts[name] for name in ("demonstrations",) if name in parts}
         stored |= {REPLAY: {"replays": parts[REPLAY]["replays"]}} if REPLAY in parts else {}
-        self.ask("load", self._porter.send(stored), counts)
+        self.ask("load", self._porter.send(stored), counts, shares_in(parts.get("collector", {})))
         self._await_start(learner_built, learner_claim)
         own = learner.pack({k: parts[k] for k in ("weights", "inherited", "learners", "generators") if k in parts})
         self.tuning, appetites, bulletin = self.wait(self._learner.call("load", own), "The learner")
@@ -196,7 +197,7 @@ class Team:
         own = self._learner.call("parts")
         report, stored = self.ask("capture", with_replay)
         self._absorb(report)
-        counts = {"env_steps": report.env_steps, "episodes": report.episodes}
+        counts = {"env_steps": report.env_steps, "episodes": report.episodes, LASTING: self.ask("lasting")}
         return {"collector": counts} | learner.unpack(self.wait(own, "The learner")) | self._porter.unpack(stored)
 
     def _fill(self, post: Post, claim: Claim) -> None:

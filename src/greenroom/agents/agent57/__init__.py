@@ -1,0 +1,1 @@
+"""Agent57 and Never Give Up, for tasks with hard exploration."""

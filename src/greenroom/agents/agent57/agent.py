@@ -1,0 +1,72 @@
+"""Puts Agent57's parts together."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from greenroom.agents import recurrent
+from greenroom.agents.agent57.config import PRESETS, Agent57Config
+from greenroom.agents.agent57.defaults import with_defaults
+from greenroom.agents.agent57.learner import Agent57Learner
+from greenroom.agents.agent57.networks import MIXTURE, Agent57Network
+from greenroom.agents.agent57.policy import Agent57Policy
+from greenroom.agents.bandit import Bandit
+from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
+from greenroom.agents.off_policy import replay_design
+from greenroom.core.errors import InputError
+from greenroom.core.protocols import Policy, Record
+from greenroom.core.settings import Settings
+from greenroom.core.specs import EnvironmentSpec, count_actions
+from greenroom.replay import ReplayDesign
+
+
+class Agent57Agent:
+    name: ClassVar[str] = "agent57"
+    config_type: ClassVar[type[Settings]] = Agent57Config
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
+    code_settings: ClassVar[Mapping[str, str]] = {
+        "network": "each whole recurrent Q network: a module, or a function from the spec to one",
+        "torso": "each Q network up to its features; the memory and the head are added",
+        "optimizer": "a function from parameters to a torch.optim.Optimizer, in place of each Adam",
+        "loss": "a function from Traces to each step's error, in place of Retrace's",
+    }
+    default_num_envs: ClassVar[int] = 16
+
+    def __init__(self, spec: EnvironmentSpec, config: Agent57Config, budget: Budget, parts: Mapping[str, Any]) -> None:
+        count_actions(spec.actions, "Agent57")
+        if spec.players > 1:
+            raise InputError(f"Agent57 is for tasks with one player, and this game has {spec.players}. Use r2d2.")
+        self.spec, self._parts = spec, parts
+        self.config = with_defaults(config, spec, budget, has_custom_network(parts))
+
+    def make_network(self, compute: Compute) -> Agent57Network:
+        return Agent57Network(self.spec, self.config, compute, self._parts)
+
+    def make_policy(self, network: Agent57Network, mode: Mode) -> Agent57Policy:
+        return Agent57Policy(network, self.config, mode)
+
+    def replay_design(self) -> ReplayDesign:
+        return replay_design(self.spec, self.config, recurrent.windows(self.config), demonstrations=False)
+
+    def make_learner(self, network: Agent57Network, compute: Compute, seed: int) -> Agent57Learner:
+        parts = self._parts
+        return Agent57Learner(network, self.config, compute, loss=parts.get("loss"), optimizer=parts.get("optimizer"))
+
+    def prepare_evaluation(
+        self, network: Agent57Network, play: Callable[[Policy, int], list[Record]], rng: np.random.Generator
+    ) -> Record:
+        """The evaluator's bandit plays its episodes, and then names the mixture that is reported."""
+        config, arms = self.config, list[int]()
+        arrays = {name: each.numpy(force=True).copy() for name, each in network.evaluator.state_dict().items()}
+        bandit = Bandit(arrays, 0, config.num_mixtures)
+        for _ in range(config.eval_bandit_episodes if config.bandit and config.num_mixtures > 1 else 0):
+            arms.append(bandit.choose(rng, epsilon=config.eval_bandit_epsilon, bonus=config.bandit_bonus, pending=arms))
+        for arm, record in zip(
+            arms, play(Agent57Policy(network, config, "evaluate", iter(arms)), len(arms)), strict=False
+        ):
+            bandit.credit(arm, record["episode_return"])
+        arrays[MIXTURE][...] = bandit.best() if arms else 0
+        network.evaluator.load_state_dict({name: torch.from_numpy(each) for name, each in arrays.items()})
+        return {MIXTURE: int(arrays[MIXTURE])}

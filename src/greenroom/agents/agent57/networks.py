@@ -1,0 +1,129 @@
+"""Agent57's networks: the values of its two rewards, and those that measure novelty."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from greenroom.agents import recurrent
+from greenroom.agents.agent57 import mixtures
+from greenroom.agents.agent57.config import Agent57Config
+from greenroom.agents.bandit import empty_windows
+from greenroom.agents.definition import Compute
+from greenroom.core.nest import Nest
+from greenroom.core.specs import EnvironmentSpec, count_actions
+from greenroom.losses.returns import squash, unsquash
+from greenroom.networks.custom import probe
+from greenroom.networks.inputs import Inputs
+from greenroom.networks.sequence import SequenceNetwork, Steps
+from greenroom.networks.torsos import NestTorso, dense_layers
+
+MIXTURE, INTRINSIC_REWARD, STATISTICS = "mixture", "intrinsic_reward", "statistics"  # extras
+
+_DISTILLED, _CLASSIFIER_WIDTH = 128, 128
+
+
+class Values(SequenceNetwork):
+    """The extrinsic and the intrinsic Q network side by side, or NGU's one: outputs [B, T, K, A], states joined."""
+
+    betas: Tensor
+
+    def __init__(
+        self, spec: EnvironmentSpec, config: Agent57Config, compute: Compute, parts: Mapping[str, Any]
+    ) -> None:
+        users = [parts]
+        if config.separate_networks:  # a module that the user gave becomes the extrinsic one
+            users.append(
+                {name: copy.deepcopy(each) if isinstance(each, nn.Module) else each for name, each in parts.items()}
+            )
+        members = [
+            recurrent.make_q_network(spec, config, compute, each, context=1 + config.num_mixtures) for each in users
+        ]
+        super().__init__(members[0].inputs)
+        for member in members:
+            del member.inputs  # observations are encoded once for all
+        self.members, self.custom = nn.ModuleList(members), members[0].custom
+        self._widths = [member.initial_state.shape[1] for member in members]
+        self._as_returns = config.combine == "transformed" and config.value_transform
+        self._start_from(torch.cat([member.initial_state for member in members], 1))
+        betas = torch.tensor(mixtures.betas(config.num_mixtures, config.max_beta), dtype=torch.float32)
+        self.register_buffer("betas", betas.to(compute.device), persistent=False)
+
+    def context(self, extras: Mapping[str, Tensor]) -> Tensor:
+        return torch.cat([extras[INTRINSIC_REWARD].tanh()[..., None], F.one_hot(extras[MIXTURE], len(self.betas))], -1)
+
+    def forward(self, steps: Steps, state: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(self.members, state.split(self._widths, 1), strict=True)
+        outputs, states = zip(*(member.forward(steps, own) for member, own in pairs), strict=True)
+        return torch.stack(outputs, 2), torch.cat(states, 1)
+
+    def combine(self, q: Tensor, mixture: Tensor) -> Tensor:
+        """The values that a mixture acts on: [..., K, A] and [...] -> [..., A]."""
+        if q.shape[-2] == 1:
+            return q[..., 0, :]
+        extrinsic, intrinsic = (unsquash(q) if self._as_returns else q).unbind(-2)
+        combined = torch.addcmul(extrinsic, self.betas[mixture][..., None], intrinsic)
+        return squash(combined) if self._as_returns else combined
+
+
+class _Encoder(nn.Module):
+    """Its last layer is float32 in any case, since novelty lies in small differences."""
+
+    def __init__(
+        self, spec: EnvironmentSpec, config: Agent57Config, inputs: Inputs, outputs: int, bfloat16: bool
+    ) -> None:
+        super().__init__()
+        torso = NestTorso(spec.observations, recurrent.image_torso(config))
+        sizes = (probe(torso, inputs, "torso").shape[1], *config.novelty_sizes)
+        self.body, self.output = nn.Sequential(torso, *dense_layers(sizes[0], sizes[1:])), nn.Linear(sizes[-1], outputs)
+        self._bfloat16 = bfloat16
+
+    def forward(self, encoded: Nest) -> Tensor:
+        if not self._bfloat16:
+            return self.output.forward(self.body(encoded))
+        with torch.autocast(self.output.weight.device.type, torch.bfloat16):
+            features = self.body(encoded)
+        return self.output.forward(features.float())
+
+
+class Agent57Network(nn.Module):
+    statistics: Tensor  # those of a recent actor, from which evaluation starts
+
+    def __init__(
+        self, spec: EnvironmentSpec, config: Agent57Config, compute: Compute, parts: Mapping[str, Any]
+    ) -> None:
+        super().__init__()
+        self.values = Values(spec, config, compute, parts)
+        plain = Inputs(spec.observations, center_images=False)  # for sizes alone
+
+        def encoder(outputs: int) -> nn.Module:
+            return _Encoder(spec, config, plain, outputs, compute.bfloat16)
+
+        if config.episodic_novelty:
+            self.embedding = nn.Sequential(encoder(config.embedding_size), nn.ReLU())
+            self.classifier = nn.Sequential(
+                *dense_layers(2 * config.embedding_size, [_CLASSIFIER_WIDTH]),
+                nn.Linear(_CLASSIFIER_WIDTH, count_actions(spec.actions, "Agent57")),
+            )
+        if config.lifelong_novelty:
+            self.random, self.predictor = encoder(_DISTILLED).requires_grad_(False), encoder(_DISTILLED)
+        self.register_buffer("statistics", torch.tensor([0.0, 0, 0, 1]))
+        self.evaluator = nn.Module()
+        self.evaluator.register_buffer(MIXTURE, torch.tensor(0))
+        for name, array in empty_windows(1, config.eval_bandit_window).items():
+            self.evaluator.register_buffer(name, torch.from_numpy(array))
+        compute.place(self, self.values.inputs)
+
+    @property
+    def version(self) -> int:
+        return self.values.version
+
+    @version.setter
+    def version(self, updates: int) -> None:
+        self.values.version = updates
+
+    def distillation_error(self, encoded: Nest) -> Tensor:
+        return (self.predictor(encoded) - self.random(encoded)).square().sum(1)

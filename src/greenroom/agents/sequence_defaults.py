@@ -1,0 +1,85 @@
+"""Defaults of the agents that learn values from replayed sequences."""
+
+from typing import Any, TypeVar
+
+from greenroom.agents import defaults
+from greenroom.agents.definition import Budget
+from greenroom.agents.settings import SequenceSettings
+from greenroom.core.errors import InputError
+from greenroom.core.specs import EnvironmentSpec, image_layouts
+
+Config = TypeVar("Config", bound=SequenceSettings)
+
+_COMMON: dict[str, Any] = {
+    "memory": "lstm",
+    "dueling": True,
+    "stored_state": True,
+    "value_transform": True,
+    "reward_clip": None,
+    "prioritized": True,
+    "priority_exponent": 0.9,
+    "importance_exponent": 0.6,
+    "importance_anneal_updates": None,
+    "priority_max_weight": 0.9,
+    "adam_epsilon": 1e-5,
+    "max_gradient_norm": 40,
+}
+_SMALL_INPUTS: dict[str, Any] = {
+    "memory_size": 64,
+    "head_sizes": (64,),
+    "discount": 0.99,
+    "burn_in": 8,
+    "trace_length": 32,
+    "batch_size": 32,
+    "samples_per_insert": 16,
+    "learning_rate": 2e-3,
+    "target_update_period": 25,
+}
+_IMAGES: dict[str, Any] = {
+    "memory_size": 256,
+    "head_sizes": (256,),
+    "discount": 0.99,
+    "burn_in": 4,
+    "trace_length": 16,
+    "batch_size": 8,
+    "samples_per_insert": 4,
+    "learning_rate": 5e-4,
+    "target_update_period": 125,
+}
+R2D2_PAPER: dict[str, Any] = {
+    "memory_size": 512,
+    "head_sizes": (512,),
+    "discount": 0.997,
+    "burn_in": 40,
+    "trace_length": 80,
+    "batch_size": 64,
+    "samples_per_insert": 4,
+    "learning_rate": 1e-4,
+    "adam_epsilon": 1e-3,
+    "target_update_period": 2_500,
+}
+_RECIPES = {"small inputs": _SMALL_INPUTS, "images": _IMAGES, "long run on images": R2D2_PAPER}
+
+
+def with_defaults(config: Config, spec: EnvironmentSpec, budget: Budget, custom: bool) -> Config:
+    """`custom` says that a user's module reads the observations."""
+    scale = defaults.scale_of(spec, budget)
+    config = defaults.with_torso(config, spec, budget).fill(**_COMMON | _RECIPES[scale])
+    config = config.fill(
+        **defaults.replay_sizes(config, spec, budget),
+        hidden_sizes=() if custom or _has_papers_torso(config, spec) else (config.memory_size,),
+        sequence_period=max(1, config.trace_length // 2),
+        center_images=scale != "small inputs" and not custom,
+    )
+    if config.sequence_period > config.trace_length:
+        raise InputError(
+            f"sequence_period={config.sequence_period} exceeds trace_length={config.trace_length}, so some steps "
+            "would never be learned from. Lower the first or raise the second."
+        )
+    return config
+
+
+def _has_papers_torso(config: SequenceSettings, spec: EnvironmentSpec) -> bool:
+    """DQN's convolutions feed the memory directly."""
+    nature = all(getattr(config, name) == value for name, value in defaults.NATURE_CONVOLUTIONS.items())
+    return nature and config.torso_type in ("conv", "nature") and bool(image_layouts(spec.observations))

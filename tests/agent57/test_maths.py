@@ -1,0 +1,158 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import TESTS
+
+import greenroom as gr
+from greenroom.agents.agent57 import mixtures
+from greenroom.agents.agent57.agent import Agent57Agent
+from greenroom.agents.agent57.curiosity import modulator
+from greenroom.agents.agent57.episodic import EpisodicMemories, empty_memories, episodic_reward
+from greenroom.agents.agent57.loss import Traces, retrace_errors
+from greenroom.agents.agent57.novelty_learner import last_rows
+from greenroom.agents.agent57.policy import epsilon_ladder
+from greenroom.agents.bandit import Bandit, empty_windows
+from greenroom.agents.definition import Budget, Compute
+from greenroom.losses.policy import epsilon_greedy_probabilities
+from greenroom.runtime.lasting import inherit
+
+SPEC = gr.make_environment_spec(gr.testing.DiscreteEnvironment())
+RUNGS = [0, 1, 8, 15, 23, 31]
+
+
+def near(expected, tolerance=2e-6):
+    return pytest.approx(expected, abs=tolerance)
+
+
+def agent_with(preset=None, **settings):
+    values = Agent57Agent.presets.get(preset, {}) | settings
+    return Agent57Agent(SPEC, gr.Agent57Config.pick(values), Budget(steps=None, num_envs=1), {})
+
+
+def test_the_ladders():
+    assert mixtures.betas(32, 0.3)[RUNGS] == near([0, 0.000027, 0.002795, 0.15, 0.298559, 0.3])
+    assert [mixtures.betas(count, 0.3).tolist() for count in (1, 2, 3)] == [[0.3], [0, 0.3], [0, 0.15, 0.3]]
+    ngu, agent57 = (mixtures.discounts(agent_with(preset).config) for preset in ("ngu", "paper"))
+    assert ngu[RUNGS] == near([0.997, 0.996881, 0.995907, 0.994628, 0.992671, 0.99])
+    assert agent57[RUNGS] == near([0.9999, 0.999896, 0.997, 0.995672, 0.993421, 0.99])
+    assert mixtures.discounts(agent_with("ngu", num_mixtures=1).config) == near([0.997])
+    config = agent_with().config
+    assert [*epsilon_ladder(config, 64)[[0, -1]], *epsilon_ladder(config, 1)] == near([0.4, 0.000262, 0.4])
+
+
+def traces(**rows):
+    """One sequence, in float64."""
+    whole = {"action": torch.int64, "valid": torch.bool}
+    rows.setdefault("valid", [True] * len(rows["action"]))
+    return Traces(**{name: torch.tensor([each], dtype=whole.get(name, torch.float64)) for name, each in rows.items()})
+
+
+@pytest.mark.parametrize("case", json.loads((TESTS / "data" / "losses.json").read_text())["transformed_retrace"])
+def test_retrace_matches_rlax(case):
+    rows = {name: case[name] for name in ("target_q", "action", "pi", "mu")}
+    batch = traces(q=case["online_q"], reward=[0, *case["reward"]], discount=[1, *case["discount"]], **rows)
+    assert retrace_errors(batch, trace_decay=case["lambda"], transform=True)[0].tolist() == near(case["td_error"], 1e-8)
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize(("transform", "targets"), [(False, [3.31192, 4.52]), (True, [2.272860, 2.928741])])
+def test_retrace_on_worked_numbers(transform, targets, padding):
+    rows = {
+        "q": [[0, 0]] * 3,
+        "target_q": [[9, 9], [1, 2], [3, 1]],
+        "action": [0, 0, 0],
+        "reward": [0, 1, 2],
+        "discount": [0.9] * 3,
+        "pi": [[0.5, 0.5], [0.1, 0.9], [0.9, 0.1]],
+        "mu": [0.01, 0.5, 0.5],
+    }
+    batch = traces(**{k: v + v[-1:] * padding for k, v in rows.items()}, valid=[True] * 3 + [False] * padding)
+    assert retrace_errors(batch, trace_decay=0.95, transform=transform)[0, :2].tolist() == near(targets)
+
+
+@pytest.mark.parametrize(("combine", "expected"), [("transformed", [2, 1.853288]), ("sum", [2, 2.01])])
+def test_combining_the_two_values(combine, expected):
+    values = agent_with(combine=combine).make_network(Compute(device=torch.device("cpu"))).values
+    assert values.combine(torch.tensor([[2, 1.5], [0, 1.7]]), torch.tensor(7)).tolist() == near(expected, 1e-5)
+
+
+def test_an_actions_probability_counts_both_ways_of_drawing_it():
+    legal = torch.arange(18) < torch.tensor([[18], [2], [0]])
+    chances = epsilon_greedy_probabilities(best=torch.tensor([1, 1, 0]), epsilon=torch.full((3,), 0.4), legal=legal)
+    assert chances[:, :3].numpy() == near(np.array([[0.022222, 0.622222, 0.022222], [0.2, 0.8, 0], [0, 0, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("distances", "reward"), [([0, 1, 2], 0.998926), ([0] * 10, 0.316128), ([1] * 10, 30.535814), ([1], 90.58188)]
+)
+def test_the_episodic_reward(distances, reward):
+    padded = 3 * np.array([distances + [np.inf] * (10 - len(distances))])
+    assert episodic_reward(padded, np.array([3.0]), agent_with().config)[0] == pytest.approx(reward, rel=1e-6)
+
+
+def test_too_many_close_neighbours_earn_nothing():
+    assert episodic_reward(np.zeros((1, 65)), np.ones(1), agent_with().config) == [0]
+
+
+@given(
+    capacity=st.sampled_from([1, 7, 250, 530]), steps=st.integers(0, 600), count=st.integers(1, 4), seed=st.integers(0)
+)
+def test_the_search_finds_each_streams_own_nearest(capacity, steps, count, seed):
+    rng, kept = np.random.default_rng(seed), [[], [], []]
+    memories = EpisodicMemories(empty_memories(3, capacity, 4), capacity)
+    for step in range(steps):
+        streams, embeddings = np.array([0, 2] if step % 3 else [1, 2]), rng.normal(size=(2, 4)).astype(np.float32)
+        memories.store(streams, embeddings)
+        for stream, embedding in zip(streams, embeddings, strict=True):
+            kept[stream].append(embedding)
+        if step == steps // 2:
+            memories.clear(np.array([1]))
+            kept[1].clear()
+    streams, queries = np.array([2, 1]), rng.normal(size=(2, 4)).astype(np.float32)
+    for stream, query, found in zip(streams, queries, memories.nearest(streams, queries, count), strict=True):
+        expected = sorted(np.square(each - query).sum() for each in kept[stream][-capacity:])[:count]
+        assert sorted(found[np.isfinite(found)]) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_repeated_state_is_at_no_distance_however_large_its_embedding():
+    memories, stream = EpisodicMemories(empty_memories(1, 9, 3), 9), np.array([0])
+    memories.store(stream, embedding := np.float32([[1234.567, 7654.321, 0.1]]))
+    assert memories.nearest(stream, embedding, 1).tolist() == [[0]]
+
+
+def test_the_modulator():
+    statistics = np.array([[0, 0, 2, 0.25]] * 3 + [[0, 0, 2, 0]])
+    assert modulator(statistics, np.array([3.0, 1, 10, 2])) == near([2.995014, -0.995, 15.27, 1], 5e-3)
+    assert statistics[0, 2:] == near([2.001, 0.250749])
+
+
+def test_novelty_is_learned_from_the_last_valid_steps():
+    valid = torch.tensor([[1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 1, 0, 0, 0]], dtype=torch.bool)
+    rows, real = last_rows(valid, first=2, steps=3)
+    assert (rows.tolist(), real.tolist()) == ([[3, 4, 5, 6], [2, 2, 2, 3]], [[True] * 3, [False, False, True]])
+
+
+def test_the_bandits_scores_and_window():
+    bandit = Bandit(empty_windows(1, 5), 0, 3)
+    for arm, episode_return in [(2, 9), (0, 1), (0, 1), (1, 0.6), (0, 1), (0, 1)]:
+        bandit.credit(arm, episode_return)
+    assert (bandit.scores(1).tolist(), bandit.best()) == (near([1.5, 1.6, np.inf]), 0)
+
+
+def test_a_bandit_tries_each_arm_and_then_follows_a_best_one_that_changes():
+    bandit, rng, played = Bandit(empty_windows(1, 160), 0, 8), np.random.default_rng(0), []
+    for episode in range(1_200):
+        played.append(arm := bandit.choose(rng, epsilon=0.3, bonus=1, start=6))
+        bandit.credit(arm, rng.normal(arm == (5 if episode < 600 else 2), 0.3))
+    assert played[:8] == [6, 7, 0, 1, 2, 3, 4, 5]
+    assert min(played[300:600].count(5), played[900:].count(2)) > 0.6 * 300  # 0.74 at most, under that epsilon
+
+
+def test_new_environments_inherit_from_older_ones():
+    shares = {1: {"a": np.array([2, 3])}, 0: {"a": np.array([0, 1])}}
+    found = [inherit(shares, index, streams)["a"].tolist() for index, streams in [(1, 2), (2, 2), (0, 4), (1, 3)]]
+    assert found == [[2, 3], [0, 1], [0, 1, 2, 3], [3, 0, 1]]
