@@ -1,10 +1,12 @@
 """A DMPO update at the `fly` preset's sizes, beside a plain PyTorch version of it. `make bench-dmpo`."""
 
 import argparse
+import functools
 import itertools
+import multiprocessing
 import statistics
 import time
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from plain_dmpo import PlainDMPO, make_learner, random_batch
@@ -42,36 +44,57 @@ def operations(config):
     return 2 * config.batch_size * (targets + policy + critic + backward)
 
 
-def compare(bfloat16, rounds):
+@functools.cache
+def contestant(plain, bfloat16):
     ours, spec, config = make_learner(INPUTS, ACTIONS, bfloat16)
-    plain, count, times = PlainDMPO(spec, config, ours.state_dict()), config.updates_per_round, []
-    for _ in range(1 + rounds):
-        together, apart = random_batch(spec, config, count), [random_batch(spec, config) for _ in range(count)]
-        mine = seconds(partial(ours.update, together))
-        times.append((mine / count, statistics.fmean(seconds(partial(plain.update, each)) for each in apart)))
-    del times[0]
-    ratios = [theirs / mine for mine, theirs in times]
-    mine, theirs = map(statistics.median, zip(*times, strict=True))
-    peak, done = matmul_rate(torch.bfloat16 if bfloat16 else torch.float32), operations(config) / mine
-    print(
-        f"{torch.get_num_threads()} threads, {'bfloat16' if bfloat16 else 'float32'}: ours {1e3 * mine:.1f} ms, plain "
-        f"{1e3 * theirs:.1f} ms, ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
-        f"{done / 1e9:.0f} GFLOP/s, {done / peak:.0%} of the {peak / 1e9:.0f} that a large product reaches",
-        flush=True,
+    return PlainDMPO(spec, config, ours.state_dict()) if plain else ours, spec, config
+
+
+def time_round(plain, threads, bfloat16=False):
+    """Seconds an update. Ours takes a round's batches in one call, as it does in a run."""
+    torch.set_num_threads(threads)
+    learner, spec, config = contestant(plain, bfloat16)
+    count = config.updates_per_round
+    batches = [random_batch(spec, config) for _ in range(count)] if plain else [random_batch(spec, config, count)]
+    time.sleep(0.05)  # until the other process's threads have stopped spinning
+    return sum(seconds(functools.partial(learner.update, batch)) for batch in batches) / count
+
+
+def compare(untuned, threads, bfloat16, rounds):
+    times = [
+        (
+            time_round(False, threads, bfloat16),
+            untuned.submit(time_round, True, threads).result(),
+            time_round(True, threads),
+        )
+        for _ in range(1 + rounds)
+    ][1:]
+    mine, peak = (
+        statistics.median(each[0] for each in times),
+        matmul_rate(torch.bfloat16 if bfloat16 else torch.float32),
     )
+    done = operations(contestant(False, bfloat16)[2]) / mine
+    print(
+        f"{threads} threads, {'bfloat16' if bfloat16 else 'float32'}: {1e3 * mine:.1f} ms, {done / 1e9:.0f} GFLOP/s, "
+        f"{done / peak:.0%} of the {peak / 1e9:.0f} that a large product reaches"
+    )
+    for column, name in [(1, "plain"), (2, "plain, with our allocator settings")]:
+        theirs, ratios = [each[column] for each in times], [each[column] / each[0] for each in times]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"  {name}: {1e3 * statistics.median(theirs):.1f} ms, ratio {spread}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, machine.usable_cores()}))
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
-    machine.keep_freed_memory()  # as in a run, and for both
+    machine.keep_freed_memory()  # as a run does. It holds for the whole process, so the plain version gets another
     print(device.fingerprint())
-    for threads in arguments.threads:
-        torch.set_num_threads(threads)
-        for bfloat16 in (False, True)[: 1 + device.has_native_bfloat16(torch.device("cpu"))]:
-            compare(bfloat16, arguments.rounds)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as untuned:
+        for threads in arguments.threads:
+            for bfloat16 in (False, True)[: 1 + device.has_native_bfloat16(torch.device("cpu"))]:
+                compare(untuned, threads, bfloat16, arguments.rounds)
 
 
 if __name__ == "__main__":

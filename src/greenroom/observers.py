@@ -12,6 +12,7 @@ from greenroom.core.protocols import Record
 from greenroom.core.rows import TimeStep
 from greenroom.core.settings import Count, Positive, check
 from greenroom.core.specs import EnvironmentSpec, count_actions, first_action
+from greenroom.envs.control import RENDERING_ADVICE
 from greenroom.envs.single import observed_image
 from greenroom.runs.video import Clip, Screen, encoding
 
@@ -140,7 +141,11 @@ class Video:
             self._draw(env, timestep)
 
     def _draw(self, env: Any, timestep: TimeStep) -> None:
-        frame = env.render() if hasattr(env, "render") else observed_image(self._observations, timestep.observation)
+        try:
+            frame = env.render() if hasattr(env, "render") else observed_image(self._observations, timestep.observation)
+        except Exception as error:  # the user's renderer, which is not worth the run
+            notice_once(f"The Video observer cannot render ({type(error).__name__}: {error}). {RENDERING_ADVICE}")
+            return
         if frame is None:
             notice_once("The Video observer films nothing: the environment neither renders nor observes an image.")
             return

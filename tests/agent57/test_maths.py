@@ -14,7 +14,6 @@ from greenroom.agents.agent57.curiosity import modulator
 from greenroom.agents.agent57.episodic import EpisodicMemories, empty_memories, episodic_reward
 from greenroom.agents.agent57.loss import Traces, retrace_errors
 from greenroom.agents.agent57.novelty_learner import last_rows
-from greenroom.agents.agent57.policy import epsilon_ladder
 from greenroom.agents.bandit import Bandit, empty_windows
 from greenroom.agents.definition import Budget, Compute
 from greenroom.losses.policy import epsilon_greedy_probabilities
@@ -40,8 +39,6 @@ def test_the_ladders():
     assert ngu[RUNGS] == near([0.997, 0.996881, 0.995907, 0.994628, 0.992671, 0.99])
     assert agent57[RUNGS] == near([0.9999, 0.999896, 0.997, 0.995672, 0.993421, 0.99])
     assert mixtures.discounts(agent_with("ngu", num_mixtures=1).config) == near([0.997])
-    config = agent_with().config
-    assert [*epsilon_ladder(config, 64)[[0, -1]], *epsilon_ladder(config, 1)] == near([0.4, 0.000262, 0.4])
 
 
 def traces(**rows):

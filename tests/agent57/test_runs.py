@@ -16,6 +16,7 @@ from greenroom.core.protocols import PolicyState
 from greenroom.core.rows import Batch, Rows
 from greenroom.networks.inputs import to_tensors
 
+SHARED = nn.Conv2d(1, 2, 3)
 CPU = Compute(device=torch.device("cpu"))
 TINY = {name: value for name, value in TINY_AGENTS["agent57"].items() if name != "num_envs"} | {"hidden_sizes": (16,)}
 
@@ -183,6 +184,27 @@ def test_bandits_and_statistics_outlive_episodes_that_cannot_be_continued():
     assert (after["statistics"][:, 1] > before["statistics"][0, 1]).all()
 
 
+def test_the_epsilon_ladder_follows_a_change_on_resume():
+    agent57(steps=56, observers=["greenroom.observers:IntrinsicReward"])
+    gr.resume("run", steps=70, base_epsilon=0.5, epsilon_spread=1, observers=["greenroom.observers:Video"])
+    assert column("run", "actor", "epsilon")[-4:] == pytest.approx([0.4, 0.000262144, 0.5, 0.25])
+
+
+def test_a_new_run_has_an_evaluators_bandit_of_its_own():
+    agent57(dir="old")
+    agent57(init_from="old")
+    assert [last_checkpoint(dir)["runner"]["kept"]["evaluator.played"] for dir in ("old", "run")] == [4, 4]
+
+
+def test_a_renderer_that_fails_costs_only_the_observers_video(caplog):
+    class Blind(gr.testing.DiscreteEnvironment):
+        def render(self):
+            raise RuntimeError("no screen")
+
+    assert train(lambda: Blind(), observers=[observers.Video]).updates > 0
+    assert "cannot render (RuntimeError: no screen)" in caplog.text
+
+
 class Obeying(nn.Module):
     """Takes action 1 in mixture 2 alone."""
 
@@ -260,6 +282,9 @@ def test_the_video_observer_films_some_episodes_of_any_agent():
         ({"discount": 0.9, "min_discount": 0.99}, "must not exceed"),
         ({"min_replay_size": 400}, "never start"),
         ({"network": nn.Flatten()}, "must be recurrent"),
+        ({"torso": lambda shared=SHARED: shared}, "would share weights"),
+        ({"episodic_capacity": 10**11}, "Lower episodic_capacity"),
+        ({"observers": [observers.Video], "best_metric": "video"}, "Unknown best_metric"),
         ({"loss": lambda traces: traces.q}, "each step's error"),
         ({"agent": "dqn", "observers": [observers.IntrinsicReward]}, "only agent57"),
     ],

@@ -11,7 +11,7 @@ PROBES = {
     "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
     "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
     "dmpo": {"samples_per_insert": 8, "batch_size": 16, "target_critic_period": 5},
-    "agent57": {"samples_per_insert": 8, "batch_size": 16, "burn_in": 1, "num_mixtures": 2, "epsilon_spread": 0},
+    "agent57": {"samples_per_insert": 16, "batch_size": 16, "burn_in": 1, "num_mixtures": 2, "epsilon_spread": 0},
 }
 VARIANTS = {
     "dqn one-step": {"n_step": 1, "double": False, "dueling": False},
@@ -22,7 +22,7 @@ VARIANTS = {
     "r2d2 gru untransformed": {"memory": "gru", "value_transform": False},
     "impala lstm": {},
     "impala memoryless": {"memory": None},
-    "agent57 twin": {"target_update_period": 5},
+    "agent57 twin": {"target_update_period": 10, "learning_rate": 0.005},
     "dmpo categorical": {},
     "dmpo scalar one-step": {"critic_type": "scalar", "n_step": 1},
 }
@@ -38,7 +38,7 @@ TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "Legal
 def test_probe_values(task, variant):
     agent, (discount, value) = variant.split()[0], TASKS[task]
     steps = {"Value": 300, "TimeLimit": 2_000}.get(task, 600)  # taken for termination, that limit would give 3.57
-    settings = PROBES[agent] | VARIANTS[variant] | {"discount": discount, "learning_rate": 0.02}
+    settings = {"discount": discount, "learning_rate": 0.02} | PROBES[agent] | VARIANTS[variant]
     train(f"greenroom/{task}-v0", agent=agent, steps=steps, eval_every=steps, log_every=steps, **settings)
     values = start_values("run")
     assert values == pytest.approx([value] * len(values), rel=0.05)

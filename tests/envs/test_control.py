@@ -76,7 +76,7 @@ def test_without_a_display_there_is_a_video_or_the_fix_is_named(monkeypatch):
     automatic = start_command("eval", "run", "--episodes", 1, "--video", "a.mp4")
     monkeypatch.setenv("MUJOCO_GL", "off")
     blind = start_command("eval", "run", "--episodes", 1, "--video", "b.mp4")
-    assert ("MUJOCO_GL=egl and install libegl1" in blind.communicate()[1], blind.returncode) == (True, 2)
+    assert (blind.communicate()[1].count("MUJOCO_GL=egl and install libegl1"), blind.returncode) == (1, 2)
     if "install libegl1" in (said := automatic.communicate()[1]):
         pytest.skip(said)
     frames = frames_of("a.mp4")

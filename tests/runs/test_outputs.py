@@ -1,8 +1,11 @@
 import contextlib
 import json
 import shutil
+import signal
 from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from support import TESTS, assert_same, column, frames_of, last_checkpoint, summ
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import greenroom as gr
+from greenroom.envs.diagnostics import Catch
 from greenroom.runs import archive
 from greenroom.runs.checkpoints import CheckpointStore
 from greenroom.runs.loggers import read_csv
@@ -201,3 +205,35 @@ def test_the_other_agents_format_1_runs_carry_on(agent):
     assert gr.evaluate("run", episodes=3).episodes == 3
     assert gr.resume("run", steps=112).updates > before > 0  # too few steps to warm up again
     assert set(column("run", "actor", "episode_length")) == {7}
+
+
+def test_an_episodes_row_says_where_its_time_went(monkeypatch):
+    clock = [0.0]
+
+    class Slow(toys.Counting):
+        def step(self, action):
+            clock[0] += 0.25
+            return super().step(action)
+
+    monkeypatch.setattr("greenroom.runtime.stopwatch.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    train(Slow, steps=40, eval_episodes=0)
+    first = table("run", "actor")[0]
+    names = ("steps_per_second", "acting_seconds", "stepping_seconds", "observing_seconds")
+    assert [float(first[name]) for name in names] == [4, 0, 0.25, 0]
+
+
+def test_a_signal_during_the_last_video_still_closes_the_loggers():
+    class Interrupting(Catch):
+        def render(self):
+            if Path("run/checkpoints").exists():
+                signal.raise_signal(signal.SIGINT)
+            return super().render()
+
+    logger = mock.Mock(spec=["write", "close"])
+    with pytest.raises(KeyboardInterrupt):
+        train(Interrupting, video=True, loggers=[logger])
+    assert (logger.close.call_count, list(Path("run").glob("videos/*")), summary("run")["status"]) == (
+        1,
+        [],
+        "finished",
+    )

@@ -53,10 +53,17 @@ def logged(dir):
 
 
 def test_one_run_holds_every_role_with_config_and_videos_across_a_resume():
-    train(steps=100, wandb_project="tests", video=True, observers=["greenroom.observers:Video"])
+    train(
+        steps=100,
+        wandb_project="tests",
+        video=True,
+        actor_env_vars={"KEY": "secret"},
+        observers=["greenroom.observers:Video"],
+    )
     gr.resume("run", steps=200, learning_rate=0.125)
     ids, history, axes, config = logged("run")
     assert (len(ids) > 1, len(set(ids)), config["agent"], config["learning_rate"]) == (True, 1, "dqn", 0.125)
+    assert "secret" not in str(config)
     assert axes == {f"{group}/*": f"{group}/env_steps" for group in ("train", "test", "learner")}
     for group, role, name in [
         ("train", "actor", "episodes"),
@@ -74,6 +81,8 @@ def test_a_run_that_fails_keeps_its_last_records():
         train("toys:Faulty", env_kwargs={"fault": "raise"}, wandb_project="tests")
     steps = [row["learner/env_steps"] for row in logged("run")[1] if "learner/env_steps" in row]
     assert steps[-1] == column("run", "learner", "env_steps")[-1] == 49
+    [path] = Path("run").glob("wandb/offline-run-*/*.wandb")
+    assert [each.exit.exit_code for each in records(path) if each.HasField("exit")] == [1]
 
 
 def test_a_slow_or_failing_client_does_not_hold_up_training(monkeypatch, caplog):

@@ -17,7 +17,7 @@ from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
-from greenroom.core.protocols import Learner, Logger, require_methods
+from greenroom.core.protocols import EVALUATORS, Learner, Logger, require_methods
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, require_compatible
 from greenroom.envs.config import AtariConfig, EnvConfig
@@ -117,7 +117,8 @@ class Assembly(ABC):
             flag = "with" if origin.self_play else "without"
             raise InputError(f"The weights in {source} are for a run {flag} self_play.")
         if origin.weights is not None:
-            load_weights(self.lineup.network, origin.weights)
+            own = self.lineup.network.state_dict().items()  # the other run's scores say nothing about this one's
+            load_weights(self.lineup.network, origin.weights | {k: v for k, v in own if k.startswith(EVALUATORS)})
             if left_out:
                 log.warning(
                     "A snapshot has no %s, which start afresh. To keep them, init_from RUN/checkpoints.", left_out
@@ -165,7 +166,8 @@ class Assembly(ABC):
                 loggers.append(code.call(given, {"dir": directory}) if is_factory else given)
             require_methods(loggers[-1], Logger)
         if self.config.wandb_project is not None:
-            loggers.append(WandbLogger(self.config.wandb_project, dir=directory, config=self.settings()))
+            shown = {k: v for k, v in self.settings().items() if not k.endswith("_env_vars")}  # they may hold secrets
+            loggers.append(WandbLogger(self.config.wandb_project, dir=directory, config=shown))
         return loggers
 
     @property
@@ -184,7 +186,7 @@ class Assembly(ABC):
         """Returns the summary. The lineup's network holds the final weights then."""
 
     @abstractmethod
-    def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None: ...
+    def film(self, path: Path, weights: dict[str, torch.Tensor], stop: StopRequest) -> None: ...
 
 
 def _run_evaluator(source: EnvSource, seed: int, function: Any, lineup: Lineup, description: dict[str, Any]) -> Any:

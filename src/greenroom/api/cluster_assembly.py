@@ -51,7 +51,7 @@ class ClusterAssembly(Assembly):
             num_envs = env.num_streams if isinstance(env, GymnasiumVector) else self.source.num_envs
             self._lay_out(env.spec, num_envs)
             for observer in self.blueprint.observers:
-                make_observer(observer, env.spec)
+                make_observer(observer, lambda: env.spec)
             self.lineup.make_networks(_CPU)
         self.cluster = self.cluster.for_budget(self.blueprint.budget.horizon(env.spec), self.config.actors, num_envs)
         device.parse(self.blueprint.device.given().get("device", "cpu"))
@@ -93,7 +93,7 @@ class ClusterAssembly(Assembly):
             raise RunError(f"The learner or replay was lost while it started:\n{error}") from None
         self.tuning = team.tuning
 
-    def _ask_evaluator(self, method: str, *arguments: Any) -> Any:
+    def _ask_evaluator(self, method: str, *arguments: Any, stop: StopRequest | None = None) -> Any:
         """If it fails, its successor is asked."""
         team = self.team
         assert team.evaluator is not None
@@ -105,6 +105,8 @@ class ClusterAssembly(Assembly):
                 while team.evaluator.life is life:
                     if futures.wait([answer], 1).done and not answer.exception():
                         return answer.result()
+                    if stop is not None:
+                        stop.check()
                     team.poll()
                     team.supervise(collecting=False)
             team.supervise(collecting=False)
@@ -116,6 +118,7 @@ class ClusterAssembly(Assembly):
             load_weights(self.lineup.network, runner.weights)
         return summary
 
-    def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None:
+    def film(self, path: Path, weights: dict[str, torch.Tensor], stop: StopRequest) -> None:
         handle = self.team.exchange.put(as_arrays(weights))
-        files.write_bytes(path, self._ask_evaluator("film", Weights(handle, dict.fromkeys(self.lineup.names, 0)), {}))
+        published = Weights(handle, dict.fromkeys(self.lineup.names, 0))
+        files.write_bytes(path, self._ask_evaluator("film", published, {}, stop=stop))

@@ -69,12 +69,12 @@ class LocalAssembly(Assembly):
     def run(self, ledger: Ledger, stop: StopRequest) -> dict[str, Any]:
         return LocalRunner(self.program, self._evaluator, ledger, stop).run()
 
-    def film(self, path: Path, weights: dict[str, torch.Tensor]) -> None:
+    def film(self, path: Path, weights: dict[str, torch.Tensor], stop: StopRequest) -> None:
         """Borrows the live network, which may be the user's own module, and gives it its weights back."""
         network = self.lineup.network
         trained = {name: tensor.clone() for name, tensor in network.state_dict().items()}
         load_weights(network, weights)
         try:
-            self._evaluator.film(path, {})
+            self._evaluator.film(path, {}, stop.check)
         finally:
             load_weights(network, trained)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import dm_env
@@ -11,14 +12,12 @@ import gymnasium as gym
 import numpy as np
 
 from greenroom.api.counter import Counter
-from greenroom.api.environments import make_env
+from greenroom.api.environments import make_env, make_environment_spec
 from greenroom.api.policy_actor import PolicyActor
 from greenroom.core.errors import InputError
 from greenroom.core.protocols import Actor, Logger, Record, require_methods
 from greenroom.core.rows import TimeStep
 from greenroom.envs.games import Game, is_game
-from greenroom.envs.single import Environment
-from greenroom.envs.spaces import dm_env_spec
 from greenroom.runs.video import Screen, window
 from greenroom.runtime.episodes import add_observed, game_record, make_observer
 
@@ -51,9 +50,7 @@ class EnvironmentLoop:
             self._actors.append(each.in_seat(seat) if repeated else each)  # type: ignore[attr-defined]
         self._logger, self._should_update = logger, should_update
         self._counter = counter or Counter()
-        seats, spec = range(self._players), self._env.spec if isinstance(self._env, Environment) else None
-        if observers and spec is None and hasattr(self._env, "observation_spec"):
-            spec = dm_env_spec(self._env)
+        seats, spec = range(self._players), partial(make_environment_spec, self._env)
         self._observers = [
             [make_observer(given, spec, seat, original=seat == 0) for given in observers] for seat in seats
         ]

@@ -15,7 +15,7 @@ from greenroom.runs.folder import RunFolder
 from greenroom.runs.logs import RunLogs
 from greenroom.runs.progress import ProgressDisplay
 from greenroom.runtime import device
-from greenroom.runtime.interrupts import StopRequest
+from greenroom.runtime.interrupts import Stopping, StopRequest
 from greenroom.runtime.ledger import Ledger
 from greenroom.runtime.reporter import Reporter
 
@@ -45,9 +45,9 @@ class Run:
     def execute(self, stop: StopRequest) -> TrainResult:
         assembly, folder, config = self.assembly, self.folder, self.assembly.config
         try:
-            with contextlib.ExitStack() as stack:
+            with stop, contextlib.ExitStack() as stack:
                 summary, logs = self._train(stop, stack)
-                if video := self._film_best() if config.video and stop.signal is None else None:
+                if video := self._film_best(stop) if config.video and stop.signal is None else None:
                     logs.show_video("test/best", summary["env_steps"], video)
             if config.curves:
                 draw_curves(folder.logs, folder.curves, f"{assembly.plan.agent.name} on {assembly.source.name}")
@@ -73,7 +73,7 @@ class Run:
         """The logs stay open until `outer` closes, for the last video."""
         assembly, folder, state = self.assembly, self.folder, self.state
         config, settings = assembly.config, assembly.settings()
-        with stop, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             loggers = assembly.make_loggers(folder.path)
             folder.write_settings(settings, self.record | {"machine": device.fingerprint()})
             logs = outer.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
@@ -93,10 +93,12 @@ class Run:
             )
             return assembly.run(ledger, stop), logs
 
-    def _film_best(self) -> Path | None:
+    def _film_best(self, stop: StopRequest) -> Path | None:
         weights = snapshots.read(snapshots.find(self.folder.path, "best")).weights
         try:
-            self.assembly.film(path := self.folder.videos / "best.mp4", weights)
+            self.assembly.film(path := self.folder.videos / "best.mp4", weights, stop)
+        except Stopping:
+            return None
         except Exception as error:  # the user's renderer; the run itself is complete and saved
             log.warning("There is no video: %s: %s", type(error).__name__, error)
             return None

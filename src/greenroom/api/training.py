@@ -160,7 +160,7 @@ def _reopen(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> I
             changed = _differences(state["settings"], assembly.settings(), env_steps, record["changes"])
             record["changes"] += changed
             if any(each["setting"] in _JUDGING for each in changed):
-                state["score"] = None
+                state["score"], state["kept"] = None, {}
                 keeper.retire_best(f"best-until-{env_steps}")
         else:
             assembly.start_afresh()

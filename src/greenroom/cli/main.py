@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     log, notices = logging.getLogger("greenroom"), _Notices()
     log.setLevel(logging.INFO)
     log.addHandler(notices)
+    log.propagate = False  # dm_control gives the root logger a handler, which would repeat every line
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
@@ -60,4 +61,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         log.removeHandler(notices)
+        log.propagate = True
     return 0

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from greenroom.losses.mpo import Gaussian
 from greenroom.networks.matmul import linear
 
 _CHUNK_NUMBERS = 2**19  # a layer's output for this many stays in a CPU's cache until the next layer reads it
@@ -42,7 +41,7 @@ class LayerNormMLP(nn.Module):
 
 
 class GaussianPolicy(nn.Module):
-    """Starts with a mean near 0 and a std near `initial_std`."""
+    """Gives a mean and a std. It starts with a mean near 0 and a std near `initial_std`."""
 
     def __init__(
         self,
@@ -61,14 +60,14 @@ class GaussianPolicy(nn.Module):
         self.std = None if fixed_std else _normal_layer(sizes[-1], actions, 1e-4)
         self._initial_std, self._min_std, self._tanh_mean = initial_std, min_std, tanh_mean
 
-    def forward(self, features: Tensor) -> Gaussian:
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.body.forward(features)
         mean = self.mean.forward(hidden)
         if self.std is None:
             std = torch.full_like(mean, self._initial_std)
         else:
             std = F.softplus(self.std.forward(hidden)) * (self._initial_std / math.log(2)) + self._min_std
-        return Gaussian(mean.tanh() if self._tanh_mean else mean, std)
+        return mean.tanh() if self._tanh_mean else mean, std
 
 
 class Critic(nn.Module):

@@ -14,6 +14,7 @@ from greenroom.core.errors import InputError
 from greenroom.networks.custom import require_finite
 from greenroom.runs import archive, files
 from greenroom.runs.trees import tensor_to_array
+from greenroom.runs.video import Clip
 
 FORMAT = 1
 
@@ -68,7 +69,7 @@ class SnapshotKeeper:
         return value >= bar if self._mode == "max" else value <= bar
 
     def score(self, record: dict[str, Any]) -> float:
-        numeric = [name for name, value in record.items() if not isinstance(value, str)]
+        numeric = [name for name, value in record.items() if not isinstance(value, str | Clip)]
         if self._metric not in numeric:
             raise InputError(f"Unknown best_metric {self._metric!r}. Choose from: {', '.join(numeric)}.")
         return float(record[self._metric])

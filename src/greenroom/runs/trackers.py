@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,8 @@ class WandbLogger:
             )
         except wandb.Error as error:
             raise InputError(
-                f"Weights & Biases refused the run: {error} Run `wandb login`, or set WANDB_MODE=offline."
+                f"Weights & Biases refused the run: {error} "
+                "If it needs a key, run `wandb login` or set WANDB_MODE=offline."
             ) from None
         files.write_bytes(marker, self._run.id.encode())
         self._run.config.update(dict(config or {}), allow_val_change=True)
@@ -70,4 +72,4 @@ class WandbLogger:
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._run.finish()
+        self._run.finish(exit_code=int(isinstance(sys.exception(), Exception)))  # a failing run closes its loggers too

@@ -11,6 +11,7 @@ from greenroom.core.protocols import LASTING, BatchedEnvironment, Policy, Policy
 from greenroom.core.rows import Extras, Rows
 from greenroom.runtime.episodes import EpisodeTracker
 from greenroom.runtime.lasting import Lasting, inherit, shares_in
+from greenroom.runtime.stopwatch import Stopwatch
 
 
 class Collector:
@@ -31,6 +32,7 @@ class Collector:
         self._state = PolicyState(np.random.default_rng(seeding.derive(seed, "policy")))
         self._tracker = EpisodeTracker(env, observers, use_originals=True)
         self._rows: Rows | None = None  # emitted, but not yet acted on; None while a step is under way
+        self._stopwatch = Stopwatch()
         self.restricts_moves = False
 
     @property
@@ -65,15 +67,22 @@ class Collector:
     def collect(self) -> list[Record]:
         """Steps every environment once. Returns a record for each episode that ended."""
         assert self._rows is not None
-        rows, self._rows = self._rows, None
+        rows, self._rows, watch = self._rows, None, self._stopwatch
+        watch.begin_tick()
         actions, extras = self._act_and_store(rows)
         self._tracker.note_actions(rows, actions, extras)
+        watch.lap("acting")
         rows = self._env.step(actions)
+        watch.lap("stepping")
         self._state.env_steps += len(rows.first) - int(np.count_nonzero(rows.first))
-        records = []
-        for number, record in self._tracker.note_rows(rows, perceive(self._policy, self._state, rows)):
+        perceived = perceive(self._policy, self._state, rows)
+        watch.lap("acting")
+        records, ended = [], self._tracker.note_rows(rows, perceived)
+        watch.lap("observing")
+        for number, record in ended:
             self.episodes += 1
-            records.append({"episodes": self.episodes} | record | self.metrics(number * self._env.spec.players))
+            own = self.metrics(number * self._env.spec.players) | watch.end_episode(number)
+            records.append({"episodes": self.episodes} | record | own)
         self._rows = rows
         return records
 

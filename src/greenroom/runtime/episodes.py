@@ -1,7 +1,7 @@
 """Follows each stream's episode, and makes a record of it when it ends."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from greenroom.core.specs import EnvironmentSpec
 from greenroom.replay import STATE
 
 
-def make_observer(given: Any, spec: EnvironmentSpec | None, stream: int = 0, *, original: bool = True) -> Observer:
+def make_observer(
+    given: Any, spec: Callable[[], EnvironmentSpec], stream: int = 0, *, original: bool = True
+) -> Observer:
     """`given` is an observer or a factory for one. Streams cannot share an observer, so others get copies."""
     given = code.resolve(given)
     if isinstance(given, type) or (callable(given) and not hasattr(given, "observe")):
@@ -23,8 +25,8 @@ def make_observer(given: Any, spec: EnvironmentSpec | None, stream: int = 0, *, 
     elif not original:
         given = copy.deepcopy(given)
     require_methods(given, Observer)
-    if spec is not None and hasattr(given, "bind"):
-        given.bind(spec, stream)
+    if hasattr(given, "bind"):
+        given.bind(spec(), stream)
     return given
 
 
@@ -65,7 +67,10 @@ class EpisodeTracker:
         self._returns = [0.0 for _ in streams]
         self._lengths = [0 for _ in streams]
         self._observers = [
-            [make_observer(given, env.spec, stream, original=use_originals and stream == 0) for given in observers]
+            [
+                make_observer(given, lambda: env.spec, stream, original=use_originals and stream == 0)
+                for given in observers
+            ]
             for stream in streams
         ]
         self._watched = bool(observers)
@@ -119,13 +124,17 @@ class EpisodeTracker:
             for stream, observers in enumerate(self._observers)
         ]
         counts = {"returns": list(self._returns), "lengths": list(self._lengths)}
-        return counts | {"actions": dict(self._actions), "observers": observers}
+        return counts | {"actions": dict(self._actions), "observers": observers, "kinds": self._kinds()}
+
+    def _kinds(self) -> list[str]:
+        return [type(each).__qualname__ for each in self._observers[0]]
 
     def load_state_dict(self, state: dict[str, Any], rows: Rows) -> None:
         """An observer that saved no state of its own starts watching at its stream's row in `rows`, or its next."""
         self._returns, self._lengths, self._actions = state["returns"], state["lengths"], state["actions"]
+        kinds = self._kinds()
         for stream, observers in enumerate(self._observers):
-            saved = dict(enumerate(state["observers"][stream]))
+            saved = dict(enumerate(state["observers"][stream] if state.get("kinds", kinds) == kinds else ()))
             self._unstarted[stream] = []
             for position, observer in enumerate(observers):
                 if saved.get(position) is not None and hasattr(observer, "load_state_dict"):

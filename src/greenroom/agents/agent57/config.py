@@ -45,7 +45,7 @@ class Agent57Config(SequenceSettings):
     bandit_epsilon: Fraction = setting("its chance of a random mixture")
     bandit_bonus: NonNegative = setting("weight of its bonus for rarely played mixtures")
     eval_bandit_episodes: Natural = setting("unreported episodes before each evaluation, to find the best mixture")
-    eval_bandit_window: Count = setting("episodes that the evaluator's bandit remembers", architecture=True)
+    eval_bandit_window: Count = setting("episodes that the evaluator's bandit remembers", fixed=True)
     eval_bandit_epsilon: Fraction = setting("its chance of a random mixture")
 
 
@@ -77,7 +77,7 @@ _NGU_TABLE: dict[str, Any] = {
     "weight_decay": 0,
     "embedding_l2": 1e-5,
     "bandit_window": 160,
-    "eval_bandit_window": 3_600,
+    "eval_bandit_window": 64,  # the published 3,600 is for an evaluator that never stops playing
     "eval_bandit_episodes": 5,
 }
 

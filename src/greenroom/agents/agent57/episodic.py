@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from greenroom.agents.agent57.config import Agent57Config
+from greenroom.core import machine
+from greenroom.core.errors import InputError
 
 _BLOCK = 100  # rows whose least distance is found together
 
 
 def empty_memories(count: int, capacity: int, width: int) -> dict[str, np.ndarray]:
     rows = -(-capacity // _BLOCK) * _BLOCK
+    if (needed := 4 * count * rows * (width + 1)) > machine.free_memory_bytes():
+        raise InputError(f"{count} episodic memories would take {needed / 1e9:,.1f} GB. Lower episodic_capacity.")
     return {
         "embeddings": np.zeros((count, width, rows), np.float32),  # this way round, a search reads it fastest
         "squares": np.full((count, rows), np.inf, np.float32),  # of each embedding's norm; infinite where there is none

@@ -13,6 +13,7 @@ from greenroom.agents.agent57 import mixtures
 from greenroom.agents.agent57.config import Agent57Config
 from greenroom.agents.bandit import empty_windows
 from greenroom.agents.definition import Compute
+from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
 from greenroom.core.specs import EnvironmentSpec, count_actions
 from greenroom.losses.returns import squash, unsquash
@@ -24,6 +25,10 @@ from greenroom.networks.torsos import NestTorso, dense_layers
 MIXTURE, INTRINSIC_REWARD, STATISTICS = "mixture", "intrinsic_reward", "statistics"  # extras
 
 _DISTILLED, _CLASSIFIER_WIDTH = 128, 128
+
+
+def _is_trained(parameter: nn.Parameter) -> bool:
+    return parameter.requires_grad
 
 
 class Values(SequenceNetwork):
@@ -42,6 +47,8 @@ class Values(SequenceNetwork):
         members = [
             recurrent.make_q_network(spec, config, compute, each, context=1 + config.num_mixtures) for each in users
         ]
+        if len(members) > 1 and {*filter(_is_trained, members[0].parameters())} & {*members[1].parameters()}:
+            raise InputError("The two Q networks would share weights. The function must build a new module each time.")
         super().__init__(members[0].inputs)
         for member in members:
             del member.inputs  # observations are encoded once for all

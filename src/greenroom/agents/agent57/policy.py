@@ -23,10 +23,6 @@ from greenroom.networks.inputs import to_tensors
 EPSILON, GREEDY = "epsilon", "greedy"  # the extras that give any action's probability
 
 
-def epsilon_ladder(config: Agent57Config, count: int) -> np.ndarray:
-    return config.base_epsilon ** (1 + config.epsilon_spread * np.linspace(0, 1, count))
-
-
 class Agent57Policy(SequencePolicy):
     """Outside training a stream keeps its mixture: the next of `trials`, or else the evaluator's best."""
 
@@ -46,12 +42,11 @@ class Agent57Policy(SequencePolicy):
         }
         if self._mode != "train":
             mixtures = [next(self._trials, 0) if self._trials else 0 for _ in numbers]
-            epsilon = config.eval_epsilon if self._mode == "evaluate" else 0.0
-            return memory | {MIXTURE: np.array(mixtures), EPSILON: np.full(num_streams, epsilon)}
+            return memory | {MIXTURE: np.array(mixtures)}
         memory[LASTING] |= empty_windows(num_streams, config.bandit_window)
         return memory | {
             MIXTURE: numbers % config.num_mixtures,
-            EPSILON: epsilon_ladder(config, num_streams),
+            "rungs": np.linspace(0, 1, num_streams),
             "returns": np.zeros(num_streams),
             "numbers": numbers,
             # Without a bandit, too few environments to give each mixture one take them in turn.
@@ -90,11 +85,17 @@ class Agent57Policy(SequencePolicy):
                 arm = (number + bandit.played * memory["strides"][stream]) % config.num_mixtures
             memory[MIXTURE][stream] = arm
 
+    def _epsilon(self, state: PolicyState) -> np.ndarray:
+        config = self._config
+        if self._mode == "train":
+            return config.base_epsilon ** (1 + config.epsilon_spread * state.memory["rungs"])
+        return np.full(len(state.memory[MIXTURE]), config.eval_epsilon if self._mode == "evaluate" else 0.0)
+
     def _context(self, state: PolicyState, rows: Rows) -> Extras:
         return {name: state.memory[name][rows.stream] for name in (MIXTURE, INTRINSIC_REWARD)}
 
     def _choose(self, state: PolicyState, rows: Rows, output: Tensor) -> tuple[np.ndarray, Extras]:
-        extras = self._context(state, rows) | {EPSILON: state.memory[EPSILON][rows.stream].astype(np.float32)}
+        extras = self._context(state, rows) | {EPSILON: self._epsilon(state)[rows.stream].astype(np.float32)}
         q = self._whole.values.combine(output, to_tensors(extras[MIXTURE], output.device)).cpu()
         legal = np.ones(q.shape, bool) if rows.legal is None else rows.legal
         best = greedy(q, torch.from_numpy(legal))
@@ -110,4 +111,5 @@ class Agent57Policy(SequencePolicy):
 
     def metrics(self, state: PolicyState, stream: int | None) -> Record:
         streams = slice(None) if stream is None else stream
-        return {name: np.mean(state.memory[name][streams]).item() for name in (EPSILON, MIXTURE)}
+        columns = {EPSILON: self._epsilon(state), MIXTURE: state.memory[MIXTURE]}
+        return {name: np.mean(values[streams]).item() for name, values in columns.items()}
