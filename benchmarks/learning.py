@@ -26,6 +26,7 @@ CUE = "--env greenroom/Cue-v0 --steps 100000 --stop-at 1 --eval-episodes 48"
 BLIND = "--env greenroom/CartPoleNoVelocity-v0 --steps 200000 --stop-at 475 --eval-episodes 16"
 CHAIN = "--env greenroom/Chain-v0 --steps 5000"
 REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 500000 --stop-at 0.999 --eval-episodes 16"
+MAZE = "--env minigrid:MiniGrid-MultiRoom-N4-S5-v1 --steps 1e6 --stop-at 0.6 --num-envs 32 --samples-per-insert 4"
 TASKS = {
     "dqn-cartpole": Task("dqn --env CartPole-v1 --steps 100000 --stop-at 475"),
     "impala-cartpole": Task("impala --env CartPole-v1 --steps 500000 --stop-at 475"),
@@ -43,6 +44,8 @@ TASKS = {
     "dmpo-swingup": Task(
         "dmpo --env dm_control/cartpole-swingup --steps 200000 --stop-at 820", seeds=3, fresh_episodes=10
     ),
+    "agent57-maze": Task(f"agent57 {MAZE} --eval-every 25000 --eval-episodes 32", seeds=3),
+    "r2d2-maze": Task(f"r2d2 {MAZE} --eval-every 25000 --eval-episodes 32", seeds=3),
     "dqn-pong": Task(
         "dqn --env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
         seeds=1,
