@@ -144,7 +144,6 @@ def test_priorities_mix_the_two_errors_and_ngu_mixes_the_two_rewards():
         ({"novelty_learning_rate": 0}, {"values"}),
         ({"learning_rate": 0, "lifelong_novelty": False}, {"embedding", "classifier"}),
     ],
-    ids=str,
 )
 def test_each_loss_reaches_only_its_own_networks(settings, learning):
     learner, batch = untrained("greenroom/Catch-v0", 9, **settings)
