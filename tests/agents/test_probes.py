@@ -38,6 +38,8 @@ TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "Legal
 def test_probe_values(task, variant):
     agent, (discount, value) = variant.split()[0], TASKS[task]
     steps = {"Value": 300, "TimeLimit": 2_000}.get(task, 600)  # taken for termination, that limit would give 3.57
+    if agent == "agent57" and steps == 600:  # it first learns one value for both mixtures, whose discounts differ
+        steps = 1_800
     settings = {"discount": discount, "learning_rate": 0.02} | PROBES[agent] | VARIANTS[variant]
     train(f"greenroom/{task}-v0", agent=agent, steps=steps, eval_every=steps, log_every=steps, **settings)
     values = start_values("run")
