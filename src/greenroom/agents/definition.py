@@ -72,6 +72,11 @@ def has_custom_network(parts: Mapping[str, Any]) -> bool:
     return "network" in parts or "torso" in parts
 
 
+def with_copied_modules(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """For a second network, which must not share the weights of a module that the user gave."""
+    return {name: copy.deepcopy(part) if isinstance(part, nn.Module) else part for name, part in parts.items()}
+
+
 class Agent(Protocol):
     """Builds each part on request, so that a runner can build it wherever that part is to live.
 

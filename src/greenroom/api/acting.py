@@ -36,9 +36,14 @@ class Stream:
     def actions(self) -> ActionMap:
         return ActionMap(self.spec.actions)
 
+    @property
+    def perceives(self) -> bool:
+        """Most policies do not, and are spared a copy of each observation."""
+        return hasattr(self.policy, "perceive")
+
     def perceive(self, step: TimeStep) -> Extras:
         """Once for each step, as it arrives."""
-        return perceive(self.policy, self.state, self.rows(step))
+        return perceive(self.policy, self.state, self.rows(step)) if self.perceives else {}
 
     def act(self, step: TimeStep) -> Choice:
         actions, extras = self.policy.act(self.state, self.rows(step))

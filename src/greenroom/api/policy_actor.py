@@ -40,7 +40,7 @@ class PolicyActor:
 
     def select_action(self, observation: Any) -> Any:
         held, state = self._held, self._stream.state
-        if (self._stream.policy.reads_reward or hasattr(self._stream.policy, "perceive")) and held is None:
+        if (self._stream.policy.reads_reward or self._stream.perceives) and held is None:
             raise InputError("This agent has a memory, so it needs observe_first, and observe after each action.")
         if state.memory and held is not None:
             if self._choice is not None:  # asked again: the memory must not take in the same row twice

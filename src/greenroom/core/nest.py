@@ -1,6 +1,6 @@
 """Nests: arrays inside dicts and tuples. Dict entries are always visited in sorted key order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,12 @@ def builder(template: Nest) -> Callable[[list[Any]], Nest]:
 def reader(template: Nest) -> Callable[[Nest], list[Any]]:
     """A function that lists a nest's leaves in the order of `template`, even if it has an OrderedDict in another."""
     return optree.tree_structure(template).flatten_up_to
+
+
+def split(tensors: Nest, size: int) -> Iterator[Nest]:
+    """Consecutive pieces of `size` rows, as views."""
+    columns, structure = optree.tree_flatten(tensors)
+    return map(structure.unflatten, zip(*(column.split(size) for column in columns), strict=True))
 
 
 def label(root: str, path: tuple[Any, ...]) -> str:

@@ -115,7 +115,7 @@ class CheckpointStore:
         return files.read_json(folder / "manifest.json", FORMAT, ("parts",))["parts"]
 
     def parts_of(self, number: int) -> list[str]:
-        """None for a folder that only has a checkpoint's name."""
+        """Empty for a folder that only has a checkpoint's name."""
         folder = self._folder(number)
         return list(self._manifest(folder)) if (folder / "manifest.json").exists() else []
 

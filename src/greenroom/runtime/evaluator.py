@@ -71,7 +71,7 @@ class Evaluator:
                 return str(error)
         return None
 
-    def film(self, path: Path, kept: Kept, on_rows: Callable[[], None] = lambda: None) -> None:
+    def film(self, path: Path, kept: Kept, on_rows: Callable[[], None]) -> None:
         self.lineup.network.load_state_dict(kept, strict=False)
         seed, policy = seeding.derive(self.config.seed, "video"), self.lineup.policy("evaluate")
         with seeding.isolated(seed):

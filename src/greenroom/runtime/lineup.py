@@ -1,12 +1,11 @@
 """The agents of a run and their networks: one, or in a game one for each seat."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from torch import nn
 
-from greenroom.agents.definition import Agent, Budget, Compute, Mode
+from greenroom.agents.definition import Agent, Budget, Compute, Mode, with_copied_modules
 from greenroom.core.protocols import Policy, Sink
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec
@@ -40,10 +39,7 @@ class Lineup:
         if seating == "per seat":
             self.names = [f"seat_{seat}" for seat in range(spec.players)]
             for _ in self.names[1:]:
-                own = {
-                    name: copy.deepcopy(part) if isinstance(part, nn.Module) else part for name, part in parts.items()
-                }
-                self.agents.append(agent_type(spec, config, budget, own))
+                self.agents.append(agent_type(spec, config, budget, with_copied_modules(parts)))
 
     def replay_designs(self) -> dict[str, ReplayDesign]:
         return {name: agent.replay_design() for name, agent in zip(self.names, self.agents, strict=True)}

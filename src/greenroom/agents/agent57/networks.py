@@ -1,6 +1,5 @@
 """Agent57's networks: the values of its two rewards, and those that measure novelty."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from greenroom.agents import recurrent
 from greenroom.agents.agent57 import mixtures
 from greenroom.agents.agent57.config import Agent57Config
 from greenroom.agents.bandit import empty_windows
-from greenroom.agents.definition import Compute
+from greenroom.agents.definition import Compute, with_copied_modules
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
 from greenroom.core.specs import EnvironmentSpec, count_actions
@@ -39,11 +38,7 @@ class Values(SequenceNetwork):
     def __init__(
         self, spec: EnvironmentSpec, config: Agent57Config, compute: Compute, parts: Mapping[str, Any]
     ) -> None:
-        users = [parts]
-        if config.separate_networks:  # a module that the user gave becomes the extrinsic one
-            users.append(
-                {name: copy.deepcopy(each) if isinstance(each, nn.Module) else each for name, each in parts.items()}
-            )
+        users = [parts, with_copied_modules(parts)] if config.separate_networks else [parts]  # extrinsic first
         members = [
             recurrent.make_q_network(spec, config, compute, each, context=1 + config.num_mixtures) for each in users
         ]

@@ -83,10 +83,9 @@ class DMPOLearner:
         if self._steps["critic"].steps == 0:
             self._target.inputs.fit(items.start)
             self._online.load_state_dict(self._target.state_dict())  # they may be another run's by now
-        columns, arrange = nest.leaves(items), nest.builder(items)
         priorities = []
-        for leaves in zip(*(column.split(self.batch_size) for column in columns), strict=True):
-            losses, diagnose = self._update(arrange(list(leaves)))
+        for batch in nest.split(items, self.batch_size):
+            losses, diagnose = self._update(batch)
             priorities.append(losses)
         with torch.no_grad():
             return Update({name: value.detach() for name, value in diagnose().items()}, torch.cat(priorities))

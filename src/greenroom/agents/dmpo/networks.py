@@ -66,7 +66,7 @@ class PolicyNetwork(nn.Module):
         actions = torch.zeros(PROBE_BATCH, self.num_actions, device=self.device)
         features = torch.zeros(PROBE_BATCH, self.num_features, device=self.device)
         output = _tried("policy", self.policy, features)
-        pair = (output.mean, output.stddev) if isinstance(output, torch.distributions.Distribution) else output
+        pair = _mean_and_std(output)
         if not isinstance(pair, tuple) or [getattr(each, "shape", None) for each in pair] != [actions.shape] * 2:
             raise InputError(
                 f"The policy must return a mean and a std of {list(actions.shape)}, not {describe_output(output)}."
@@ -92,12 +92,14 @@ class PolicyNetwork(nn.Module):
 
     def distribution(self, features: Tensor) -> Gaussian:
         output = self.policy(features.clone() if "policy" in self.users else features)
-        if isinstance(output, torch.distributions.Distribution):
-            return Gaussian(output.mean, output.stddev)
-        return Gaussian(*output)
+        return Gaussian(*_mean_and_std(output))
 
     def forward(self, observation: Nest) -> Gaussian:
         return self.distribution(self.features(observation))
+
+
+def _mean_and_std(output: Any) -> Any:
+    return (output.mean, output.stddev) if isinstance(output, torch.distributions.Distribution) else output
 
 
 def _tried(role: str, module: nn.Module, *inputs: Tensor) -> Any:

@@ -63,11 +63,9 @@ class DQNLearner:
     def _update(self, batches: Batch) -> Update:
         config, size = self._config, self.batch_size
         items = self._items(batches)
-        columns, arrange = nest.leaves(items), nest.builder(items)
         next_outputs: list[Tensor] = []
         priorities = []
-        for done, leaves in enumerate(zip(*(column.split(size) for column in columns), strict=True)):
-            batch = arrange(list(leaves))
+        for done, batch in enumerate(nest.split(items, size)):
             next_outputs = next_outputs or self._target_outputs(items.end, done * size)
             set_noise(self._online.noisy_layers, self._rng)
             weights = sample_weights(config, batch.probability, self._step.steps)
