@@ -52,6 +52,15 @@ def train(env="greenroom/Catch-v0", dir="run", steps=100, agent="dqn", **setting
     return gr.train(agent, task_for(agent, env), dir=dir, steps=steps, **_tiny(agent, env, settings))
 
 
+def population(scheme="independent", env="greenroom/Catch-v0", dir="run", agent="dqn", **settings):
+    small = {"size": 3, "steps": 300, "iteration_steps": 100, "pbt_period": 2, "round_episodes": 2}
+    values = {
+        k: v for k, v in _tiny(agent, env, {}).items() if k not in ("eval_every", "hidden_sizes" * (agent == "dqn"))
+    }
+    options = {"scheme": scheme, "member_agent": agent, "dir": dir}
+    return gr.train("population", task_for(agent, env), **options, **values | small | settings)
+
+
 def _tiny(agent, env, settings):
     defaults = TINY | TINY_AGENTS[agent] | ({"num_envs": 2} if is_game(env) else {})
     if settings.get("learning_rate_decay"):

@@ -78,6 +78,10 @@ class Process:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
 
+class Board(dict):
+    post, read = dict.__setitem__, dict.get
+
+
 class Cluster:
     def __init__(self, patch):
         self.processes, self.nodes = [], {"home": {"CPU": 8}}
@@ -85,6 +89,7 @@ class Cluster:
         patch.setattr(session, "nodes", lambda: [Node(name, name, has, has) for name, has in self.nodes.items()])
         patch.setattr(session, "home", lambda: "home")
         patch.setattr(hosts, "put", lambda value: value)
+        patch.setattr(hosts, "Board", Board)
         patch.setattr(hosts, "spawn", self._spawn)
         patch.setattr(hosts, "find", lambda name: self.living("replay")[0])
         patch.setattr(hosts, "scratch_folder", lambda: ".")

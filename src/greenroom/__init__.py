@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from greenroom.core.errors import InputError, RunError
     from greenroom.core.protocols import Actor, Logger, Observer
     from greenroom.core.specs import EnvironmentSpec
+    from greenroom.population.config import PopulationConfig
     from greenroom.runs.episode_files import Episode, load_episodes, save_episodes
     from greenroom.runs.loggers import CSVLogger, InMemoryLogger, TensorBoardLogger, TerminalLogger
     from greenroom.runs.trackers import WandbLogger
@@ -62,6 +63,7 @@ _MODULES = {
     "core.errors": ("InputError", "RunError"),
     "core.protocols": ("Actor", "Logger", "Observer"),
     "core.specs": ("EnvironmentSpec",),
+    "population.config": ("PopulationConfig",),
     "runs.episode_files": ("Episode", "load_episodes", "save_episodes"),
     "runs.loggers": ("CSVLogger", "InMemoryLogger", "TensorBoardLogger", "TerminalLogger"),
     "runs.trackers": ("WandbLogger",),
@@ -92,6 +94,7 @@ __all__ = [
     "InputError",
     "Logger",
     "Observer",
+    "PopulationConfig",
     "R2D2Config",
     "RunError",
     "Sequences",

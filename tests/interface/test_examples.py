@@ -74,6 +74,25 @@ def test_fly_dmpo(monkeypatch):
     assert gr.load_policy("runs/fly-test", which="policy-1").env_steps == before["env_steps"] + 200
 
 
+def test_population_atari():
+    def start(flags):
+        command = [sys.executable, EXAMPLES / "population_atari.py", *flags.split()]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    pool = "--create_hparam --num_worker=2 --architect_prob=0,0,0,1 --pbt_percent_low=0 --enable_functions=false"
+    sizes = "--num_iterations 2 --train_steps_per_iteration 240 --eval_steps_per_iteration 4 --initial_collect_steps 80"
+    small = "--replay_buffer_capacity 500 --atari-max-frames 80 --eval_parallel_size 1 --no-video --no-curves"
+    first = start(f"--root_dir runs/pbt --select_policy_way independent {pool} {sizes} {small}")
+    assert (first.returncode, "enable_functions has no meaning" in first.stderr) == (0, True)
+    assert start(f"--root_dir runs/abps --nopbt --dqn_type ddqn {sizes} {small}").returncode == 0
+    assert [summary(f"runs/{name}")["env_steps"] for name in ("pbt", "abps")] == [240, 120]
+    assert {row["event"] for row in table("runs/pbt", "lineage")} == {"born"}
+    assert [row["label"] for row in table("runs/pbt", "lineage")] == [
+        row["label"] for row in table("runs/abps", "lineage")
+    ]
+    assert "no separate controller" in start("--root_dir runs/x --select_policy_way controller").stderr
+
+
 def test_agent57_atari():
     command = [sys.executable, EXAMPLES / "agent57_atari.py", "--exp_name=small", "--num_actors_per_mixture=1"]
     flags = "--processes 0 --num_steps 60 --num-envs 2 --atari-max-frames 60 --min-replay-size 20 --max-replay-size 900"

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from greenroom.agents.definition import Budget
 from greenroom.api.origin import read_origin
 from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
@@ -24,6 +22,7 @@ from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
 from greenroom.replay import MixedReplay
+from greenroom.runs.snapshots import Snapshot
 from greenroom.runs.trackers import WandbLogger
 from greenroom.runtime import evaluate
 from greenroom.runtime.blueprint import Blueprint
@@ -146,7 +145,7 @@ class Assembly(ABC):
         env_config, agent_config = self.source.config.fill(num_envs=self._num_envs), self.lineup.agents[0].config
         configs = (self.config, env_config, self.source.atari, agent_config, self.tuning, self.cluster)
         values = {name: value for config in configs for name, value in config.given().items()}
-        return {"agent": self.plan.agent_name} | self.plan.code_names() | values
+        return self.plan.agent_names() | self.plan.code_names() | values
 
     def describe(self, env_steps: int) -> dict[str, Any]:
         return describe_policy(
@@ -186,7 +185,7 @@ class Assembly(ABC):
         """Returns the summary. The lineup's network holds the final weights then."""
 
     @abstractmethod
-    def film(self, path: Path, weights: dict[str, torch.Tensor], stop: StopRequest) -> None: ...
+    def film(self, path: Path, snapshot: Snapshot, stop: StopRequest) -> None: ...
 
 
 def _run_evaluator(source: EnvSource, seed: int, function: Any, lineup: Lineup, description: dict[str, Any]) -> Any:

@@ -19,6 +19,7 @@ from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.networks.custom import load_weights
 from greenroom.replay import MixedReplay
 from greenroom.runs import files
+from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime import device
 from greenroom.runtime.cluster import session, shipping
 from greenroom.runtime.cluster.courier import as_arrays
@@ -118,7 +119,7 @@ class ClusterAssembly(Assembly):
             load_weights(self.lineup.network, runner.weights)
         return summary
 
-    def film(self, path: Path, weights: dict[str, torch.Tensor], stop: StopRequest) -> None:
-        handle = self.team.exchange.put(as_arrays(weights))
+    def film(self, path: Path, snapshot: Snapshot, stop: StopRequest) -> None:
+        handle = self.team.exchange.put(as_arrays(snapshot.weights))
         published = Weights(handle, dict.fromkeys(self.lineup.names, 0))
         files.write_bytes(path, self._ask_evaluator("film", published, {}, stop=stop))

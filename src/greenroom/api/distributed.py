@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from greenroom.api.plan import layered
+from greenroom.api.plan import is_population, layered
 from greenroom.api.run import Run, TrainResult
 from greenroom.api.training import PathLike, open_run
 from greenroom.core.errors import InputError, RunError
@@ -39,6 +39,8 @@ class DistributedProgram:
         resume: bool = False,
         **settings: Any,
     ) -> None:
+        if is_population(agent):
+            raise InputError("A population has many learners, so it cannot be stepped by hand. Use train.")
         if actors is AUTO:
             saved = RunFolder(Path(dir)) if resume and dir is not None else None
             named = layered(saved.config if saved and saved.holds_run() else None, layered(config, {}))

@@ -43,6 +43,7 @@ class Playback(contextlib.ExitStack):
         episodes: int,
         env: Any,
         which: str,
+        member: str | None,
         seed: int,
         max_steps: int | None,
         network: Any,
@@ -51,7 +52,7 @@ class Playback(contextlib.ExitStack):
         super().__init__()
         episodes, self._seed = check("episodes", episodes, Count), check("seed", seed, Natural)
         max_steps = check("max_steps", max_steps, Count | None)
-        snapshot, folder = snapshots.read(snapshots.find(Path(dir), which)), RunFolder(Path(dir))
+        snapshot, folder = snapshots.read(snapshots.find(Path(dir), which, member)), RunFolder(Path(dir))
         self._description = description = snapshot.description
         self.saved = config_file.read(folder.config) if folder.holds_run() else {}
         if network is None and description["custom"]:
@@ -98,6 +99,7 @@ def evaluate(
     episodes: int = 10,
     env: Any = None,
     which: str = "best",
+    member: str | None = None,
     seed: int = 0,
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
@@ -112,7 +114,7 @@ def evaluate(
     """
     if video is not None and Path(video).suffix.lower() != ".mp4":
         raise InputError(f"Videos are MP4 files, so {video} must end in .mp4.")
-    with Playback(dir, episodes, env, which, seed, max_steps, network, agent) as playback:
+    with Playback(dir, episodes, env, which, member, seed, max_steps, network, agent) as playback:
         source, policy, options = playback.source, playback.policy, playback.options
         envs = playback.environments(limit=options["episodes"])
         if observers is None:

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from greenroom.api.assembly import Assembly
 from greenroom.api.plan import Plan
 from greenroom.core import machine, seeding
 from greenroom.networks.custom import load_weights
 from greenroom.runs import trees
+from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime import device
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.interrupts import StopRequest
@@ -69,11 +68,11 @@ class LocalAssembly(Assembly):
     def run(self, ledger: Ledger, stop: StopRequest) -> dict[str, Any]:
         return LocalRunner(self.program, self._evaluator, ledger, stop).run()
 
-    def film(self, path: Path, weights: dict[str, torch.Tensor], stop: StopRequest) -> None:
+    def film(self, path: Path, snapshot: Snapshot, stop: StopRequest) -> None:
         """Borrows the live network, which may be the user's own module, and gives it its weights back."""
         network = self.lineup.network
         trained = {name: tensor.clone() for name, tensor in network.state_dict().items()}
-        load_weights(network, weights)
+        load_weights(network, snapshot.weights)
         try:
             self._evaluator.film(path, {}, stop.check)
         finally:

@@ -15,6 +15,9 @@ from greenroom.core import code, literals
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.settings import AUTO, Settings
 from greenroom.envs.config import AtariConfig, EnvConfig
+from greenroom.population.config import DRAWN, PopulationConfig
+from greenroom.population.config import NAME as POPULATION
+from greenroom.population.config import PRESETS as POPULATION_PRESETS
 from greenroom.runs import config_file, episode_files
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.config import DeviceConfig, RunConfig
@@ -24,20 +27,43 @@ log = logging.getLogger("greenroom")
 ENVIRONMENTS = ("env", "eval_env")
 PLUG_INS = ("observers", "loggers", "evaluators")  # each a list
 DEMONSTRATIONS = "demonstrations"
+MEMBER_AGENT = "member_agent"
 
 
-def setting_classes(agent: type[Agent]) -> list[type[Settings]]:
-    return [RunConfig, EnvConfig, AtariConfig, DeviceConfig, ClusterConfig, agent.config_type]
+def setting_classes(agent: type[Agent], population: bool = False) -> list[type[Settings]]:
+    classes = [RunConfig, EnvConfig, AtariConfig, DeviceConfig, ClusterConfig, agent.config_type]
+    return [*classes, PopulationConfig] if population else classes
+
+
+def is_population(agent: Any) -> bool:
+    return isinstance(agent, PopulationConfig) or (isinstance(agent, str) and agent == POPULATION)
 
 
 def is_auto(value: Any) -> bool:
     return value is AUTO or (isinstance(value, str) and value == "auto")
 
 
-def with_preset(agent: type[Agent], preset: str | None, values: Mapping[str, Any]) -> dict[str, Any]:
-    if preset is not None and preset not in agent.presets:
-        raise unknown(f"{agent.name} preset", preset, agent.presets)
-    return {**({} if preset is None else agent.presets[preset]), **values}
+def presets_of(agent: type[Agent], population: bool = False) -> dict[str, Mapping[str, Any]]:
+    return {**agent.presets, **(POPULATION_PRESETS if population and agent is BUILT_IN["dqn"] else {})}
+
+
+def with_preset(
+    agent: type[Agent], preset: str | None, values: Mapping[str, Any], population: bool = False
+) -> dict[str, Any]:
+    presets = presets_of(agent, population)
+    if preset is not None and preset not in presets:
+        raise unknown(f"{agent.name} preset", preset, presets)
+    return {**({} if preset is None else presets[preset]), **values}
+
+
+def _left_to_draw(agent: type[Agent], given: Mapping[str, Any]) -> list[str]:
+    """A value that the user set holds for the whole pool."""
+    fixed = {name for name, value in given.items() if not _is_absent(value)}
+    shaped = fixed & {"network", "torso", "hidden_sizes", "conv_filters", "conv_kernels", "conv_strides"}
+    open_ = set(agent.config_type.names()) - fixed | (
+        {"architecture"} if agent is BUILT_IN["dqn"] and not shaped else set()
+    )
+    return [name for name in DRAWN if name in open_]
 
 
 def layered(config: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,15 +94,18 @@ class Plan:
     agent_name: str
     values: dict[str, Any]
     code: dict[str, Any]
+    population: bool = False  # then `agent` is that of its members
 
     @classmethod
     def create(cls, agent: Any, given: Mapping[str, Any], *, afresh: bool = True) -> "Plan":
-        agent_type, given = find_agent(agent), dict(given)
-        name = saved_name(agent)
-        if (named := given.pop("agent", name)) not in (name, code.UNNAMED):
-            raise InputError(f"These settings are for the agent {named}, not {name}.")
+        given, population = dict(given), is_population(agent)
+        agent = given.pop(MEMBER_AGENT, "dqn") if population else agent
+        agent_type, name = find_agent(require_named(MEMBER_AGENT, agent)), saved_name(agent)
+        title, classes = POPULATION if population else name, setting_classes(agent_type, population)
+        if (named := given.pop("agent", title)) not in (title, code.UNNAMED):
+            raise InputError(f"These settings are for the agent {named}, not {title}.")
         code_names = (*ENVIRONMENTS, *PLUG_INS, DEMONSTRATIONS, *agent_type.code_settings)
-        known = [*code_names, *(each for part in setting_classes(agent_type) for each in part.names())]
+        known = [*code_names, *(each for part in classes for each in part.names())]
         for key in given.keys() - known:
             raise unknown("setting", key, known)
         user_code = {key: given[key] for key in code_names if not _is_absent(given.get(key))}
@@ -92,11 +121,13 @@ class Plan:
             given["env_kwargs"] = _plain_kwargs(given["env_kwargs"])
         if afresh:
             run = RunConfig.pick(given)
-            given = with_preset(agent_type, run.preset, given)
+            if population and is_auto(given.get("draw", AUTO)):
+                given["draw"] = _left_to_draw(agent_type, given)
+            given = with_preset(agent_type, run.preset, given, population)
             if run.init_from is not None:
                 given = _architecture_of(run.init_from, name, agent_type) | given
-        values = {k: v for part in setting_classes(agent_type) for k, v in part.pick(given).given().items()}
-        return cls(agent_type, name, values, _without_unnamed(user_code))
+        values = {k: v for part in classes for k, v in part.pick(given).given().items()}
+        return cls(agent_type, name, values, _without_unnamed(user_code), population)
 
     @classmethod
     def for_resume(cls, saved: Mapping[str, Any], changes: Mapping[str, Any]) -> "Plan":
@@ -105,11 +136,20 @@ class Plan:
         agent = changes.get("agent", saved.get("agent"))
         if agent in (None, code.UNNAMED):
             raise InputError("This run's config.toml names no agent that can be imported. Pass agent= again.")
+        if changes.get(MEMBER_AGENT) in BUILT_IN.keys() - {saved.get(MEMBER_AGENT)} and is_population(agent):
+            raise InputError(f"This run's members are not {changes[MEMBER_AGENT]} agents.")
         return cls.create(agent, given, afresh=False)
 
     def without(self, names: list[str]) -> "Plan":
         """Leaves these values to be chosen again."""
         return dataclasses.replace(self, values={k: v for k, v in self.values.items() if k not in names})
+
+    @property
+    def title(self) -> str:
+        return f"{self.agent.name} {POPULATION}" if self.population else self.agent.name
+
+    def agent_names(self) -> dict[str, str]:
+        return {"agent": POPULATION, MEMBER_AGENT: self.agent_name} if self.population else {"agent": self.agent_name}
 
     def code_names(self) -> dict[str, Any]:
         return {
@@ -123,7 +163,7 @@ class Plan:
 
     def require_resumable(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         """Refuses a change that would make the saved networks or replay mean something else."""
-        fixed = [name for part in setting_classes(self.agent) for name in part.names("fixed")]
+        fixed = [name for part in setting_classes(self.agent, self.population) for name in part.names("fixed")]
         names = (before["env"], after["env"])
         if not all(name == code.UNNAMED or code.is_code(name) for name in names):  # code may have moved
             fixed.insert(0, "env")

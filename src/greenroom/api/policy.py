@@ -194,6 +194,7 @@ def load_policy(
     path: str | os.PathLike[str],
     *,
     which: str = "best",
+    member: str | None = None,
     seat: int | None = None,
     seed: int | None = None,
     network: Any = None,
@@ -202,7 +203,8 @@ def load_policy(
     """Loads a run's "best" or "latest" snapshot, or a snapshot file, onto the CPU.
 
     This starts no process and imports no code that the files name, so a policy that was trained with your own
-    network or torso needs it again as `network`. A game's policy needs its `seat`.
+    network or torso needs it again as `network`. A game's policy needs its `seat`. A population gives its best
+    member, or the one named.
     """
-    snapshot = snapshots.read(snapshots.find(Path(path), which))
+    snapshot = snapshots.read(snapshots.find(Path(path), which, member))
     return TrainedPolicy(rebuild(snapshot, network, agent), snapshot.description, seed, seat)

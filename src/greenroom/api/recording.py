@@ -68,13 +68,14 @@ def record(
     episodes: int = 10,
     env: Any = None,
     which: str = "best",
+    member: str | None = None,
     seed: int = 0,
     max_steps: int | None = None,
     network: Any = None,
     agent: Any = None,
 ) -> EvalResult:
     """Plays a snapshot as `evaluate` does, and adds a file for each episode to the folder `out`."""
-    with Playback(dir, episodes, env, which, seed, max_steps, network, agent) as playback:
+    with Playback(dir, episodes, env, which, member, seed, max_steps, network, agent) as playback:
         _require_one_player(playback.lineup.spec)
         observers = [lambda: _Recorder(lambda episode: save_episodes([episode], out))]
         envs = playback.environments(limit=1)  # streams that finish early would record episodes that do not count

@@ -20,7 +20,7 @@ BUILT_IN: dict[str, type[Agent]] = {
 def find_agent(agent: Any) -> type[Agent]:
     if isinstance(agent, str) and not code.is_code(agent):
         if agent not in BUILT_IN:
-            raise unknown("agent", agent, BUILT_IN)
+            raise unknown("agent", agent, {*BUILT_IN, "population"} - {agent})
         return BUILT_IN[agent]
     for built_in in BUILT_IN.values():
         if isinstance(agent, built_in.config_type):

@@ -30,6 +30,8 @@ class TrainResult:
     updates: int
     wall_seconds: float
     best_score: float | None  # the best evaluation's `best_metric`
+    best_member: str | None = None  # of a population
+    eval_steps: int | None = None  # a population's steps outside training, those that chose who acts included
     curves: Path | None
     video: Path | None
 
@@ -50,7 +52,7 @@ class Run:
                 if video := self._film_best(stop) if config.video and stop.signal is None else None:
                     logs.show_video("test/best", summary["env_steps"], video)
             if config.curves:
-                draw_curves(folder.logs, folder.curves, f"{assembly.plan.agent.name} on {assembly.source.name}")
+                draw_curves(folder.logs, folder.curves, f"{assembly.plan.title} on {assembly.source.name}")
         except OSError as error:
             if not files.is_disk_full(error):
                 raise
@@ -65,6 +67,8 @@ class Run:
             dir=folder.path,
             **{name: summary[name] for name in ("env_steps", "episodes", "updates", "wall_seconds")},
             best_score=summary["best"] and summary["best"]["value"],
+            best_member=(summary["best"] or {}).get("member"),
+            eval_steps=summary["eval_steps"] + summary["selection_steps"] if "eval_steps" in summary else None,
             curves=folder.curves if config.curves else None,
             video=video,
         )
@@ -77,7 +81,7 @@ class Run:
             loggers = assembly.make_loggers(folder.path)
             folder.write_settings(settings, self.record | {"machine": device.fingerprint()})
             logs = outer.enter_context(contextlib.closing(RunLogs(folder.logs, loggers, state and state["logs"])))
-            log.info("Training %s on %s, in %s", assembly.plan.agent.name, assembly.source.name, folder.path)
+            log.info("Training %s on %s, in %s", assembly.plan.title, assembly.source.name, folder.path)
             display = ProgressDisplay(config.steps) if config.progress else None
             if display:
                 stack.callback(display.close)
@@ -94,9 +98,9 @@ class Run:
             return assembly.run(ledger, stop), logs
 
     def _film_best(self, stop: StopRequest) -> Path | None:
-        weights = snapshots.read(snapshots.find(self.folder.path, "best")).weights
+        snapshot = snapshots.read(snapshots.find(self.folder.path, "best"))
         try:
-            self.assembly.film(path := self.folder.videos / "best.mp4", weights, stop)
+            self.assembly.film(path := self.folder.videos / "best.mp4", snapshot, stop)
         except Stopping:
             return None
         except Exception as error:  # the user's renderer; the run itself is complete and saved

@@ -13,6 +13,7 @@ from typing import Any
 from greenroom.api.assembly import Assembly
 from greenroom.api.local_assembly import LocalAssembly
 from greenroom.api.plan import Plan, layered
+from greenroom.api.population_assembly import PopulationAssembly
 from greenroom.api.run import Run, TrainResult
 from greenroom.core.errors import InputError, import_extra
 from greenroom.core.settings import AUTO, Natural, Settings, check
@@ -98,19 +99,25 @@ def open_run(
 def _default_dir(plan: Plan) -> Path:
     env = plan.code["env"]
     label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2] if isinstance(env, str) else "custom")
-    stem = f"runs/{plan.agent.name}-{label[:60]}-seed{plan.values['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = (
+        f"runs/{plan.title.replace(' ', '-')}-{label[:60]}-seed{plan.values['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
+    )
     return next(path for n in range(1000) if not (path := Path(f"{stem}-{n}" if n else stem)).exists())
 
 
 def _assemble(plan: Plan, stack: contextlib.ExitStack, address: str | None) -> Assembly:
+    if plan.values["actors"]:
+        import_extra("ray", "ray", "Training with actors")
+    elif address is not None:
+        raise InputError("address names a Ray cluster, but actors is 0, which is one process. Give --actors N.")
+    address = check("address", address, str | None)
+    if plan.population:
+        return PopulationAssembly(plan, stack, address)
     if not plan.values["actors"]:
-        if address is not None:
-            raise InputError("address names a Ray cluster, but actors is 0, which is one process. Give --actors N.")
         return LocalAssembly(plan, stack)
-    import_extra("ray", "ray", "Training with actors")
     from greenroom.api.cluster_assembly import ClusterAssembly
 
-    return ClusterAssembly(plan, stack, check("address", address, str | None))
+    return ClusterAssembly(plan, stack, address)
 
 
 def _keeper(folder: RunFolder, assembly: Assembly) -> SnapshotKeeper:

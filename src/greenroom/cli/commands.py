@@ -10,7 +10,7 @@ from typing import Any
 
 from greenroom.agents.definition import Agent
 from greenroom.api import evaluation, recording, training
-from greenroom.api.plan import layered, setting_classes, with_preset
+from greenroom.api.plan import MEMBER_AGENT, is_population, layered, presets_of, setting_classes, with_preset
 from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.cli.flags import Parser, add_settings, flag
 from greenroom.core import code
@@ -26,21 +26,24 @@ _ENV = (
 )
 
 
-def _add_run_flags(parser: Parser, agent: type[Agent]) -> None:
+def _add_run_flags(parser: Parser, agent: type[Agent], population: bool) -> None:
     parser.add_argument("--env", nargs="+", action="extend", help=_ENV)
     parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one instead")
     parser.add_argument("--config", metavar="FILE.toml", help="settings; flags win over them")
     parser.add_argument("--address", metavar="HOST:PORT", help="join this Ray cluster (default: RAY_ADDRESS, or none)")
     parser.add_argument("--demonstrations", metavar="PATH", help="episode files or a Minari data set (dqn, r2d2)")
     titles = ("the run", "the environment", "Atari", "the machine (tuned if left out)", "with --actors", agent.name)
-    for title, settings in zip(titles, setting_classes(agent), strict=True):
+    if population:
+        text = "of the members (default: dqn)"
+        parser.add_argument("--agent", "--member-agent", dest=MEMBER_AGENT, metavar="AGENT", help=text)
+    for title, settings in zip((*titles, "the population"), setting_classes(agent, population), strict=False):
         add_settings(parser, title, settings)
     group = parser.add_argument_group("your own code, as module:callable or file.py:callable")
     for name, text in agent.code_settings.items():
         group.add_argument(flag(name), metavar="CODE", help=text)
     for name in ("observer", "logger", "evaluator"):
         group.add_argument(flag(name), dest=f"{name}s", action="append", metavar="CODE", help="may be repeated")
-    parser.epilog = f"Presets of {agent.name}: {', '.join(agent.presets)}."
+    parser.epilog = f"Presets of {agent.name}: {', '.join(presets_of(agent, population))}."
 
 
 def _read_run_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
@@ -59,13 +62,25 @@ def _subject(arguments: list[str], kind: str, example: str) -> str | None:
     return None
 
 
+def _member_agent(arguments: list[str]) -> str:
+    """It decides which other flags exist."""
+    early = Parser("greenroom train population", "", add_help=False)
+    early.add_argument("--agent", "--member-agent", "--member_agent", dest=MEMBER_AGENT)
+    early.add_argument("--config")
+    given = vars(early.parse_known_args(arguments)[0])
+    return layered(given.pop("config", None), given).get(MEMBER_AGENT, "dqn")
+
+
 def _read_training(arguments: list[str]) -> dict[str, Any]:
     parser = Parser("greenroom train", "Train an agent. Settings left out follow from environment and budget.")
     parser.usage = "greenroom train AGENT --env ENV [settings]"
-    parser.add_argument("agent", metavar="AGENT", help=f"{', '.join(BUILT_IN)}, or CODE for your own")
+    parser.add_argument("agent", metavar="AGENT", help=f"{', '.join(BUILT_IN)}, population, or CODE for your own")
     parser.add_argument("--dir", help="the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --dir, if there is one")
-    _add_run_flags(parser, find_agent(_subject(arguments, "agent", "greenroom train dqn --env CartPole-v1") or "dqn"))
+    agent = _subject(arguments, "agent", "greenroom train dqn --env CartPole-v1") or "dqn"
+    _add_run_flags(
+        parser, find_agent(_member_agent(arguments) if is_population(agent) else agent), is_population(agent)
+    )
     return _read_run_flags(parser, arguments)
 
 
@@ -79,10 +94,11 @@ def checked_training(arguments: list[str]) -> dict[str, Any]:
     values = layered(values.pop("config", None), values)
     if "env" not in values and not values.get("resume"):
         raise InputError("No environment was given. Name one, as in --env CartPole-v1.")
-    agent = find_agent(values["agent"])
-    for settings in setting_classes(agent):
+    population = is_population(values["agent"])
+    agent = find_agent(values.get(MEMBER_AGENT, "dqn") if population else values["agent"])
+    for settings in setting_classes(agent, population):
         values |= settings.pick(values).given()
-    with_preset(agent, values["preset"], {})
+    with_preset(agent, values["preset"], {}, population)
     return values
 
 
@@ -91,14 +107,16 @@ def resume(arguments: list[str]) -> None:
     parser.usage = "greenroom resume DIR [--checkpoint STEP] [settings]"
     parser.add_argument("dir", metavar="DIR")
     parser.add_argument("--checkpoint", metavar="STEP", help="go back to this one (default: the newest)")
-    agent = "dqn"
+    agent, population = "dqn", False
     if directory := _subject(arguments, "run folder", "greenroom resume runs/a --steps 1e6"):
         folder = RunFolder(Path(directory))
         folder.require_run()
-        agent = config_file.read(folder.config).get("agent", code.UNNAMED)
+        saved = config_file.read(folder.config)
+        population = is_population(saved.get("agent"))
+        agent = saved.get(MEMBER_AGENT if population else "agent", code.UNNAMED)
         if agent == code.UNNAMED:
             raise InputError(f"{folder.config} names no agent that can be imported. Resume it from Python.")
-    _add_run_flags(parser, find_agent(agent))
+    _add_run_flags(parser, find_agent(agent), population)
     _report(training.resume(**_read_run_flags(parser, arguments)))
 
 
@@ -107,6 +125,8 @@ def _report(result: training.TrainResult) -> None:
     print(f"Trained for {result.env_steps:,} steps and {result.updates:,} updates in {result.wall_seconds:,.0f} s.")
     lines = {
         "Best evaluation": None if result.best_score is None else show(result.best_score),
+        "Best member": result.best_member,
+        "Steps to judge": None if result.eval_steps is None else f"{result.eval_steps:,}",
         "Curves": result.curves,
         "Video": result.video,
         "All metrics": f"tensorboard --logdir={shlex.quote(str(folder.logs))}",
@@ -123,6 +143,7 @@ def _playback_parser(command: str, description: str) -> Parser:
     parser.add_argument("--episodes", metavar="N", help="default: 10")
     parser.add_argument("--env", help=f"play another one: {_ENV}")
     parser.add_argument("--which", metavar="best|latest", help="default: best")
+    parser.add_argument("--member", metavar="NAME", help="of a population (default: the best)")
     parser.add_argument("--seed", metavar="S", help="default: 0")
     parser.add_argument("--max-steps", metavar="N", help="cut episodes here (default: the run's eval_max_steps)")
     parser.add_argument("--network", metavar="CODE", help="your network or torso, if the run could not name it")

@@ -9,14 +9,26 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from greenroom.core import literals
 from greenroom.core.errors import InputError, unknown
-from greenroom.core.settings import AUTO, Amounts, Counts, Keywords, Paths, Settings, Variables, setting_types
+from greenroom.core.settings import (
+    AUTO,
+    Amounts,
+    Counts,
+    Keywords,
+    Names,
+    Numbers,
+    Paths,
+    Settings,
+    Variables,
+    setting_types,
+)
 
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake as one message, and leaves out of its result every flag that was not given."""
 
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    def __init__(self, prog: str, description: str, add_help: bool = True) -> None:
+        options: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS, "add_help": add_help}
+        super().__init__(prog, description=description, **options)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
@@ -49,8 +61,8 @@ def add_settings(parser: Parser, title: str, settings: type[Settings]) -> None:
         if kind is bool:
             group.add_argument(name, nargs="?", const=True, metavar="BOOL", help=f"{text}; or --no-{name[2:]}")
             group.add_argument(f"--no-{name[2:]}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
-        elif kind == Counts:
-            group.add_argument(name, nargs="*", metavar="N", help=text)
+        elif kind in (Counts, Numbers, Names):
+            group.add_argument(name, nargs="*", metavar="NAME" if kind == Names else "N", help=text)
         elif kind == Paths:
             group.add_argument(name, nargs="+", action="extend", metavar="PATH", help=text)
         elif kind in (Keywords, Amounts, Variables):

@@ -21,7 +21,7 @@ commands:
   record DIR --out FOLDER write its episodes, for use as demonstrations
   launch slurm|vertex     submit a run with --actors N as a job of several nodes
 
-agents: dqn, r2d2, impala, dmpo, agent57
+agents: dqn, r2d2, impala, dmpo, agent57; or population, for a pool of any of them
 
 `greenroom COMMAND --help` lists a command's settings, and `greenroom --version` prints the version.
 Exit status: 0 done, 1 failure, 2 bad input, 130 or 143 stopped by SIGINT or SIGTERM."""

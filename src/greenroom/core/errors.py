@@ -18,6 +18,13 @@ class RunError(RuntimeError):
     """A run failed for a known reason, such as a full disk. The command exits with status 1."""
 
 
+class Diverged(RunError):
+    """Some weight or output is no longer finite."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"Learning diverged: {what} is not finite. Try a lower learning_rate.")
+
+
 def unknown(kind: str, name: str, known: Iterable[str], listing: str = "greenroom train AGENT --help") -> InputError:
     """The error for a name that is not among `known`, with the closest match or the choices."""
     choices = sorted(known)

@@ -42,6 +42,12 @@ def _sequence(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _listed(value: Any) -> Any:
+    """Commas separate values too, and "none" is the empty list."""
+    words = [part for each in _sequence(value) for part in (each.split(",") if isinstance(each, str) else [each])]
+    return [] if words in ([None], ["none"]) else [each.strip() if isinstance(each, str) else each for each in words]
+
+
 def _absolute(path: Path) -> str:
     return os.path.abspath(path.expanduser())
 
@@ -56,7 +62,10 @@ Keywords = Annotated[dict[str, Any], BeforeValidator(literals.restore)]
 Counts = Annotated[tuple[Count, ...], BeforeValidator(_sequence)]
 Amounts = Annotated[dict[str, NonNegative], BeforeValidator(literals.restore)]
 Variables = Annotated[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], BeforeValidator(literals.restore)]
-Paths = Annotated[tuple[Annotated[Path, AfterValidator(_absolute)], ...], BeforeValidator(_sequence)]
+FilePath = Annotated[Path, AfterValidator(_absolute)]
+Paths = Annotated[tuple[FilePath, ...], BeforeValidator(_sequence)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Numbers = Annotated[tuple[NonNegative, ...], BeforeValidator(_listed)]
 
 
 def setting(help: str, default: Any = AUTO, *, fixed: bool = False, architecture: bool = False) -> Any:

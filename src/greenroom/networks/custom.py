@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from greenroom.core import code, nest
-from greenroom.core.errors import InputError, RunError
+from greenroom.core.errors import Diverged, InputError
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.networks.inputs import Inputs
 
@@ -87,8 +87,19 @@ def load_weights(network: nn.Module, weights: dict[str, Tensor]) -> None:
         raise InputError(f"The saved weights are for another network than this one. {details}") from None
 
 
+@torch.no_grad()
+def blend_into(target: nn.Module, online: nn.Module, share: float) -> None:
+    """Moves the target's parameters this share of the way. Buffers are copied."""
+    if share == 1:
+        target.load_state_dict(online.state_dict())
+        return
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), share)
+    for theirs, ours in zip(target.buffers(), online.buffers(), strict=True):
+        theirs.copy_(ours)
+
+
 def require_finite(weights: dict[str, Tensor]) -> None:
     """Keeps a diverged network from taking the place of a good one."""
     for name, tensor in weights.items():
         if not (tensor < torch.inf).all():  # -inf is what an attention mask holds
-            raise RunError(f"Learning diverged: {name} is not finite. Try a lower learning_rate.")
+            raise Diverged(name)

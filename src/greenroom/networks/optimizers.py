@@ -74,6 +74,20 @@ def _global_norm(gradients: list[Tensor]) -> Tensor:
     return torch.stack([each.dot(each) for each in flat]).sum().sqrt_()
 
 
+def takes_rate(factory: OptimizerFactory) -> bool:
+    return isinstance(getattr(factory, "func", factory), type) and "lr" not in getattr(factory, "keywords", {})
+
+
+def without_moments(state: Any) -> Any:
+    """A learner's state in which each `GradientStep` keeps its count, and its optimiser starts afresh."""
+    if isinstance(state, list):
+        return list(map(without_moments, state))
+    if type(state) is not dict:
+        return state
+    is_step = state.keys() == {"kind", "steps", "state"}
+    return state | {"state": {}} if is_step else {key: without_moments(each) for key, each in state.items()}
+
+
 class GradientStep:
     """Clips the parameters' gradients by their global norm, and applies the optimiser."""
 
@@ -95,9 +109,7 @@ class GradientStep:
         self.steps = 0
         self._optimizer: FusedAdam | torch.optim.Optimizer
         if factory is not None:
-            is_class = isinstance(getattr(factory, "func", factory), type)
-            takes_rate = is_class and "lr" not in getattr(factory, "keywords", {})
-            self._optimizer = factory(self._parameters, **{"lr": learning_rate} if takes_rate else {})
+            self._optimizer = factory(self._parameters, **{"lr": learning_rate} if takes_rate(factory) else {})
             if not isinstance(self._optimizer, torch.optim.Optimizer):
                 raise InputError("optimizer must be a function from parameters to a torch.optim.Optimizer.")
             learning_rate = float(self._optimizer.param_groups[0].get("lr", learning_rate))

@@ -32,8 +32,9 @@ class ReplayDesign:
                 f"max_replay_size={self.capacity:,}. Lower the first or raise the second."
             )
 
-    def build(self, seed: int, capacity: int | None = None) -> Replay:
+    def build(self, seed: int, capacity: int | None = None, peers: int = 1) -> Replay:
         options: dict[str, Any] = {"capacity": capacity or self.capacity, "windows": self.windows, "seed": seed}
+        options["peers"] = peers
         options |= copy.deepcopy({"selector": self.selector, "limiter": self.limiter})
         if self.demonstrations:
             return MixedReplay(self.spec, ratio=self.demonstration_ratio, **options)

@@ -11,6 +11,7 @@ from greenroom.core.errors import InputError
 from greenroom.core.rows import Batch, Rows
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.replay.blocks import Block
+from greenroom.replay.layout import Windows
 from greenroom.replay.limiter import RateLimiter
 from greenroom.replay.replay import Draw, Replay
 from greenroom.replay.selectors import Selector
@@ -67,7 +68,7 @@ class MixedReplay(Replay):
                     probability[where] = within * (weight if self._ratio is None else store.num_items)
         return Draw(np.where(is_shown, ~ids, ids), None if within is None else probability)
 
-    def read(self, draw: Draw, *, packed: bool = False) -> Batch:
+    def read(self, draw: Draw, *, packed: bool = False, windows: Windows | None = None) -> Batch:
         is_shown = draw.ids < 0
         columns: dict[str, Any] = {"demonstration": is_shown}
 
@@ -80,8 +81,8 @@ class MixedReplay(Replay):
             whole[is_shown] = values
 
         # The agent's own items say which columns there are. Those that only a policy records stay 0 in the rest.
-        shown = self._shown.read(Draw(~draw.ids[is_shown], None)).columns() if is_shown.any() else {}
-        own = super().read(Draw(draw.ids[~is_shown], None)).columns() if not is_shown.all() else None
+        shown = self._shown.read(Draw(~draw.ids[is_shown], None), windows=windows).columns() if is_shown.any() else {}
+        own = super().read(Draw(draw.ids[~is_shown], None), windows=windows).columns() if not is_shown.all() else None
         for name, values in (own or shown).items():
             if own is not None:
                 values = nest.apply(lambda leaf: spread(leaf, ~is_shown), values)

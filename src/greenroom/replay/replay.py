@@ -44,13 +44,14 @@ class Replay:
         selector: Selector,
         limiter: RateLimiter,
         seed: int,
+        peers: int = 1,
     ) -> None:
-        self.capacity = capacity
+        """`peers` counts the replays like this one, itself included, that must fit in memory together."""
+        self.capacity, self._peers = capacity, peers
         self.limiter = limiter
         self.windows = windows
         self.is_queue = selector.consumes
         self._selector = selector
-        self._observed = slice(None) if windows.observed is None else list(windows.observed)
         self._rng = np.random.default_rng(seed)
         self._arrange = nest.builder(spec.observations)
         self._encoder = encoder = Encoder(spec, windows)
@@ -88,12 +89,13 @@ class Replay:
         return self._index_bytes + (self._storage.nbytes if self._storage else 0)
 
     def _require_room(self, row_bytes: float, held: int) -> None:
-        needed, free = self._index_bytes + row_bytes * self.capacity, held + machine.free_memory_bytes()
+        needed, free = self._index_bytes + row_bytes * self.capacity, held + machine.free_memory_bytes() / self._peers
         if needed > free or self.capacity > _MAX_CAPACITY:
+            each = f" for each of {self._peers}" * (self._peers > 1)
             fits = min(int(0.8 * self.capacity * free / needed), _MAX_CAPACITY)
             raise InputError(
                 f"A replay of {self.capacity:,} steps needs about {needed / 1e9:,.1f} GB of memory, and "
-                f"{free / 1e9:,.1f} GB is free. Lower max_replay_size to {fits:,} or less."
+                f"{free / 1e9:,.1f} GB is free{each}. Lower max_replay_size to {fits:,} or less."
             )
 
     def add(self, rows: Rows, action: np.ndarray, extras: Extras) -> None:
@@ -130,10 +132,15 @@ class Replay:
         draw = self.draw(count)
         return draw.ids, self.read(draw, packed=packed)
 
-    def read(self, draw: Draw, *, packed: bool = False) -> Batch:
-        """The windows of a draw, with nothing added since. With `packed`, images may come as `PackedImages`."""
+    def read(self, draw: Draw, *, packed: bool = False, windows: Windows | None = None) -> Batch:
+        """The windows of a draw, with nothing added since. With `packed`, images may come as `PackedImages`.
+
+        A learner that shares this replay may ask for `windows` of fewer steps.
+        """
         assert self._storage is not None
-        rows, lead = self._index.windows(draw.ids), self.windows.lead  # [B, T]
+        windows = windows or self.windows
+        observed = slice(None) if windows.observed is None else list(windows.observed)
+        rows, lead = self._index.windows(draw.ids)[:, : windows.steps + 1], windows.lead  # [B, T]
         valid = np.ones((len(rows), lead + rows.shape[1]), bool)
         valid[:, lead + 1 :] = rows[:, 1:] != rows[:, :-1]
         if lead:
@@ -141,14 +148,14 @@ class Replay:
             valid[:, :lead] = before[:, :-1] != before[:, 1:]
             rows = np.concatenate([before[:, :-1], rows], axis=1)
         records = self._storage.gather(rows)
-        histories = self._index.preceding(rows[:, self._observed], self._encoder.stacked) if self._codecs else rows
+        histories = self._index.preceding(rows[:, observed], self._encoder.stacked) if self._codecs else rows
         observation: list[Any] = []
         for name in self._dtypes:
             if name in self._codecs:
                 images = self._codecs[name].pack(histories, partial(self._storage.frames, name))
                 observation.append(images if packed else images.unpack())
             else:
-                observation.append(records[name][:, self._observed].copy())
+                observation.append(records[name][:, observed].copy())
         names = [name for name in self._storage.names if name not in self._dtypes and name != STATE]
         columns = {name: records[name].copy() for name in names}
         return Batch(

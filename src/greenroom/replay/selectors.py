@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.core.errors import RunError
+from greenroom.core.errors import Diverged
 from greenroom.replay.index import RowIndex
 from greenroom.replay.sum_tree import SumTree
 
@@ -115,7 +115,7 @@ class Prioritized(Selector):
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         raw = np.abs(priorities.astype(np.float64)) + PRIORITY_FLOOR
         if not np.isfinite(raw).all():
-            raise RunError("Learning diverged: a priority is not finite. Try a lower learning_rate.")
+            raise Diverged("a priority")
         live = self._index.is_item(ids)  # an item may have been evicted since it was drawn
         self.largest = float(raw[live].max(initial=self.largest))
         self._tree.set(ids[live] % self._index.slots, raw[live] ** self.exponent)

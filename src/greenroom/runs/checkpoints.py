@@ -10,7 +10,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +122,7 @@ class CheckpointStore:
     def load(self, number: int, only: tuple[str, ...] = (), *, deferred: bool = False) -> dict[str, Any]:
         """With `deferred`, each chunk stays on disk until it is fetched."""
 
+        @cache  # replays that shared a chunk do so again
         def chunk(digest: str) -> Chunk:
             return Deferred(partial(self._read_chunk, digest), digest) if deferred else self._read_chunk(digest)
 

@@ -11,7 +11,7 @@ from greenroom.core.errors import InputError
 from greenroom.runs import files
 
 FORMAT = 1
-_TABLES = ("env_kwargs", "_resources", "_env_vars")  # the settings whose value is itself a table
+_TABLES = ("env_kwargs", "vary", "_resources", "_env_vars")  # the settings whose value is itself a table
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -38,4 +38,5 @@ def read(path: Path) -> dict[str, Any]:
 def write(path: Path, values: dict[str, Any]) -> None:
     table = {"format": FORMAT} | {name: "none" if value is None else value for name, value in values.items()}
     table["env_kwargs"] = literals.storable(values["env_kwargs"])
+    table |= {"vary": literals.storable(values["vary"])} if "vary" in values else {}
     files.write_bytes(path, tomli_w.dumps(table).encode())

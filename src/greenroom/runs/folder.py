@@ -24,6 +24,7 @@ _CONTENTS = (
     "checkpoints",
     "snapshots",
     "videos",
+    "hparam",
     "run.json",
 )
 
@@ -40,6 +41,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.snapshots = path / "snapshots"
         self.videos = path / "videos"
+        self.pools = path / "hparam"
         self.curves = path / "curves.png"
         self.checkpoints = CheckpointStore(path / "checkpoints")
         self._record, self._summary = path / "run.json", path / "summary.json"

@@ -14,6 +14,7 @@ from greenroom.runs import files
 from greenroom.runs.loggers import CSVLogger, TensorBoardLogger
 
 PREFIXES = {"actor": "train", "evaluator": "test", "learner": "learner"}
+PREFIXES |= {role: role for role in ("members", "rounds", "lineage")}  # a population's
 _UPLOAD_EVERY_SECONDS = 60
 
 
@@ -70,7 +71,8 @@ class RunLogs:
 
     def write(self, role: str, env_steps: int, record: Record) -> None:
         self._tables[role].write({"env_steps": env_steps} | record)
-        prefixed = {f"{PREFIXES[role]}/{name}": value for name, value in record.items()}
+        prefix = f"{role}/{record['member']}" if role in ("members", "lineage") else PREFIXES[role]
+        prefixed = {f"{prefix}/{name}": value for name, value in record.items()}
         for logger in (self._board, *self._loggers):
             logger.write({"env_steps": env_steps} | prefixed)
         if time.monotonic() - self._uploaded_at >= _UPLOAD_EVERY_SECONDS:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from greenroom.core.errors import InputError
+from greenroom.core.errors import InputError, unknown
 from greenroom.networks.custom import require_finite
 from greenroom.runs import archive, files
 from greenroom.runs.trees import tensor_to_array
@@ -37,14 +37,24 @@ def read(path: Path) -> Snapshot:
     return Snapshot({name: torch.from_numpy(array) for name, array in arrays.items()}, header)
 
 
-def find(path: Path, which: str) -> Path:
+def member_folder(folder: Path, name: str) -> Path:
+    return folder / "members" / name
+
+
+def find(path: Path, which: str, member: str | None = None) -> Path:
     """`path` is a run folder, a folder of snapshots, or one snapshot. With no best yet, the latest is it."""
     path = path.expanduser()
-    if path.is_file():
+    if path.is_file() and member is None:
         return path.with_suffix(".safetensors") if path.suffix == ".json" else path
-    if not path.is_dir():
+    if not path.exists():
         raise InputError(f"{path} does not exist. Give a run folder or a snapshot file.")
     folder = path / "snapshots" if (path / "snapshots").is_dir() else path
+    if member is not None:
+        if not (members := [each.name for each in member_folder(folder, "").glob("*")]):
+            raise InputError(f"{path} is not the run folder of a population, so it has no member {member!r}.")
+        if member not in members:
+            raise unknown("member", member, members, "logs/lineage.csv")
+        folder = member_folder(folder, member)
     saved = {each.stem: each for each in sorted(folder.glob("*.safetensors"))}
     if found := saved.get(which) or (saved.get("latest") if which == "best" else None):
         return found
@@ -86,7 +96,7 @@ class SnapshotKeeper:
     def retire_best(self, name: str) -> None:
         """Keeps the best so far under `name`, and lets the next evaluation be the best."""
         self.best = None
-        for path in filter(Path.exists, (self.directory / "best.json", self.directory / "best.safetensors")):
+        for path in sorted(self.directory.rglob("best.*")):  # a population's members' too
             path.replace(path.with_stem(name))
 
     def save_if_best(self, snapshot: Snapshot, record: dict[str, Any]) -> bool:
@@ -96,6 +106,7 @@ class SnapshotKeeper:
             return False
         score = {"metric": self._metric, "mode": self._mode, "value": value}
         score["env_steps"] = snapshot.description["env_steps"]
+        score |= {"member": snapshot.description["member"]} if "member" in snapshot.description else {}
         self.save("best", Snapshot(snapshot.weights, snapshot.description | {"score": score}))
         self.best = score
         return True

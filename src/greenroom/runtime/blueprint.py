@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from greenroom.agents.definition import Agent, Budget, Compute
 from greenroom.core import code, seeding
-from greenroom.core.protocols import Learner, Record
+from greenroom.core.protocols import BatchedEnvironment, Learner, Record
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, require_compatible
 from greenroom.envs.source import EnvSource
@@ -45,13 +45,19 @@ class Blueprint:
             for i, name in enumerate(lineup.names)
         }
 
+    def evaluation_env(self, stack: contextlib.ExitStack, episodes: int) -> BatchedEnvironment:
+        config, source = self.config, self.eval_source
+        if config.eval_num_envs:
+            source = replace(source, config=replace(source.config, num_envs=config.eval_num_envs))
+        with seeding.isolated(seed := self.seed("evaluation env")):
+            env = source.batched(seed=seed, role=evaluate.ROLE, limit=None if config.eval_steps else episodes)
+        stack.callback(env.close)
+        require_compatible(env.spec, self.spec, source.name)
+        return env
+
     def evaluator(self, lineup: Lineup, stack: contextlib.ExitStack) -> Evaluator:
-        config, source, env = self.config, self.eval_source, None
-        if config.eval_episodes:
-            with seeding.isolated(seed := self.seed("evaluation env")):
-                env = source.batched(seed=seed, role=evaluate.ROLE, limit=config.eval_episodes)
-            stack.callback(env.close)
-            require_compatible(env.spec, self.spec, source.name)
+        config, source = self.config, self.eval_source
+        env = self.evaluation_env(stack, config.eval_episodes) if config.eval_episodes else None
         return Evaluator(
             config=config, source=source, env=env, lineup=lineup, observers=self.observers, custom=self.evaluators
         )

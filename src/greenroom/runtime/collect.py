@@ -24,13 +24,14 @@ class Collector:
         seed: int,
         observers: Sequence[Any] = (),
         share: tuple[int, int] = (0, 1),
+        use_originals: bool = True,
     ) -> None:
         """`share` says that this is collector i of n, whose streams together are the run's."""
         self._share = share
         self.episodes = 0
         self._env, self._policy, self._sink, self._seed = env, policy, sink, seed
         self._state = PolicyState(np.random.default_rng(seeding.derive(seed, "policy")))
-        self._tracker = EpisodeTracker(env, observers, use_originals=True)
+        self._tracker = EpisodeTracker(env, observers, use_originals=use_originals)
         self._rows: Rows | None = None  # emitted, but not yet acted on; None while a step is under way
         self._stopwatch = Stopwatch()
         self.restricts_moves = False

@@ -24,6 +24,8 @@ class RunConfig(Settings):
 
     eval_every: Count = setting("steps between evaluations")
     eval_episodes: Natural = setting("episodes per evaluation; 0 switches evaluation off")
+    eval_steps: Natural = setting("an evaluation goes on with whole episodes until they have this many steps", 0)
+    eval_num_envs: Count | None = setting("environments that evaluation steps together; none is num_envs", None)
     eval_max_steps: Count = setting("steps after which an evaluation episode is cut")
     best_metric: str = setting("column of evaluator.csv that picks the best snapshot", "return_mean")
     best_mode: Literal["max", "min"] = setting("which way best_metric is better", "max")

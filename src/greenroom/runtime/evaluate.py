@@ -35,17 +35,23 @@ def play(
     observers: Sequence[Any] = (),
     on_rows: Callable[[], None] = lambda: None,
     until_cut: bool = False,
+    min_steps: int = 0,
 ) -> list[Record]:
     """A record per episode. The result depends on `seed` alone, and no other generator is advanced.
 
     Episodes are played in waves of one per environment. Taking whichever ended first would favour short ones.
-    With `until_cut`, no wave follows one in which an episode reached `max_steps`.
+    Whole waves go on until the episodes have `min_steps` together. With `until_cut`, no wave follows one in which an
+    episode reached `max_steps`.
     """
     records: list[Record] = []
     players = env.spec.players
+    tables = env.num_streams // players
     with seeding.isolated(seed):
         tracker = EpisodeTracker(env, observers, use_originals=False)
-        while (wanted := min(env.num_streams // players, episodes - len(records))) > 0:
+        while True:
+            short = sum(record["episode_length"] for record in records) < min_steps
+            if (wanted := min(tables, tables if short else episodes - len(records))) <= 0:
+                break
             wave_seed = seeding.derive(seed, len(records))
             state = PolicyState(np.random.default_rng(wave_seed), policy.initial_memory(env.num_streams))
             rows, wave = env.reset(wave_seed), dict[int, Record]()
@@ -78,7 +84,7 @@ def judge(env: BatchedEnvironment, policy: Policy, *, seed: int, **options: Any)
         table = SeatPolicies([policy if each == seat else RandomPlayer() for each in range(players)])
         by_seat.append(play(env, table, seed=seeding.derive(seed, "seat", seat), **options))
     records = []
-    for games in zip(*by_seat, strict=True):
+    for games in zip(*by_seat, strict=False):
         record = {
             "episode_return": 0.0,
             "episode_length": fmean(game["episode_length"] for game in games),

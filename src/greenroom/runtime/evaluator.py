@@ -49,7 +49,8 @@ class Evaluator:
         if prepare := getattr(self.lineup.agents[0], "prepare_evaluation", None):
             trial_seed = seeding.derive(seed, "trials")
             chosen = prepare(network, partial(judge, seed=trial_seed), np.random.default_rng(trial_seed))
-        episodes = judge(self.lineup.policy("evaluate"), self.config.eval_episodes, seed=seed, observers=self.observers)
+        options = {"seed": seed, "observers": self.observers, "min_steps": self.config.eval_steps}
+        episodes = judge(self.lineup.policy("evaluate"), self.config.eval_episodes, **options)
         add_columns(record := evaluate.summarise(episodes), chosen, "The agent")
         weights = network.state_dict().items() if prepare else ()
         return record, {name: each.to("cpu", copy=True) for name, each in weights if name.startswith(EVALUATORS)}

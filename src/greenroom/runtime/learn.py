@@ -45,6 +45,11 @@ class Trainer:
         self._sums, self._rounds = {}, 0
         return taken
 
+    def take_metrics(self) -> Record:
+        """Means since the last call."""
+        sums, rounds = self.take_sums()
+        return {"updates": self.updates} | {name: total / rounds for name, total in sums.items()}
+
     def state_dict(self) -> dict[str, Any]:
         metrics = {"sums": self._sums, "rounds": self._rounds}
         return {"learner": self.learner.state_dict(), "updates": self.updates} | metrics
@@ -89,7 +94,4 @@ class Learning(Trainer):
             self.replay.update_priorities(ids, priorities)
 
     def take_metrics(self) -> Record:
-        """Means since the last call, and the state of replay."""
-        sums, rounds = self.take_sums()
-        means = {name: total / rounds for name, total in sums.items()}
-        return {"updates": self.updates} | means | self.replay.metrics()
+        return super().take_metrics() | self.replay.metrics()

@@ -64,6 +64,7 @@ class Reporter:
         self._versions = versions()
         self._recent_returns: deque[float] = deque(maxlen=20)
         self._status: Record = {}
+        self.totals: Record = {}  # further counts for the summary
         self._rate_from = (progress.env_steps, self.wall_seconds)
         self._displayed_at = self._summarised_at = 0.0
 
@@ -83,14 +84,19 @@ class Reporter:
         author = (
             f"actor-{record.get('actor', 0)}-episode-{record['episodes']}" if role == "actor" else f"{role}-{env_steps}"
         )
+        author += f"-{record['member']}" if role == "members" else ""
         path = self._folder.videos / (re.sub(r"[^\w-]+", "-", f"{author}-{column}") + ".mp4")
         files.write_bytes(path, record[column].mp4)
         self.logs.show_video(f"{PREFIXES[role]}/{column}", env_steps, path)
         return path.name
 
+    def row(self, role: str, env_steps: int, record: Record) -> None:
+        if role == "actor":
+            self._recent_returns.append(record["episode_return"])
+        self._write(role, env_steps, record)
+
     def episode(self, env_steps: int, record: Record) -> None:
-        self._recent_returns.append(record["episode_return"])
-        self._write("actor", env_steps, record)
+        self.row("actor", env_steps, record)
 
     def evaluation(self, env_steps: int, record: Record) -> None:
         self._status["test"] = record["return_mean"]
@@ -128,6 +134,7 @@ class Reporter:
             "env_steps": self._progress.env_steps,
             "episodes": self._progress.episodes,
             "updates": self._progress.updates,
+            **self.totals,
             "wall_seconds": round(self.wall_seconds, 3),
             **{f"{role}_restarts": count for role, count in self.restarts.items()},
             "checkpoint": max(self._folder.checkpoints.numbers(), default=None),

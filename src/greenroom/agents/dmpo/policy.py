@@ -8,7 +8,7 @@ import torch
 
 from greenroom.agents.dmpo.networks import PolicyNetwork
 from greenroom.core import nest
-from greenroom.core.errors import InputError, RunError
+from greenroom.core.errors import Diverged, InputError
 from greenroom.core.nest import Nest
 from greenroom.core.protocols import PolicyState, Record
 from greenroom.core.rows import Extras, Rows
@@ -53,7 +53,7 @@ class DMPOPolicy:
             mean, std = self._network.forward(to_tensors(observation, self._network.device))
         actions = mean.numpy(force=True)
         if not np.isfinite(actions).all():
-            raise RunError("Learning diverged: the policy's mean is not finite. Try a lower learning_rate.")
+            raise Diverged("the policy's mean")
         if self._exploration is not None:
             drawn = self._exploration(actions, std.numpy(force=True), state.env_steps, state.rng)
             actions = np.asarray(drawn, np.float32)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from greenroom.agents.defaults import NATURE_CONVOLUTIONS, SMALL_CONVOLUTIONS
 from greenroom.agents.settings import EpsilonSettings, ReplaySettings, TorsoSettings
-from greenroom.core.settings import Count, Natural, NonNegative, Positive, Real, setting
+from greenroom.core.settings import Count, Fraction, Natural, NonNegative, Positive, Real, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,8 @@ class DQNConfig(TorsoSettings, EpsilonSettings, ReplaySettings):
     double: bool = setting("the online network chooses the next action")
     td_loss: Literal["huber", "squared"] = setting("loss on the error of a scalar head")
     target_update_period: Count = setting("updates between copies to the target network")
+    target_update_tau: Fraction = setting("share of the online weights that such a copy blends in")
+    optimizer_type: Literal["adam", "rmsprop"] = setting("RMSProp is centred, as in TensorFlow 1", fixed=True)
     updates_per_round: Count = setting("updates made in a row, from batches that are drawn together")
 
     noisy: bool = setting("explore through noisy dense layers", architecture=True)

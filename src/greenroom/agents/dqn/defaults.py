@@ -16,6 +16,8 @@ _COMMON: dict[str, Any] = {
     "double": True,
     "dueling": True,
     "td_loss": "huber",
+    "optimizer_type": "adam",
+    "target_update_tau": 1,
     "adam_epsilon": 1e-5,
     "max_gradient_norm": 10,
     "prioritized": False,

@@ -19,9 +19,10 @@ from greenroom.core.nest import Nest
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.returns import n_step_return
-from greenroom.networks.custom import load_weights
+from greenroom.networks.custom import blend_into, load_weights
 from greenroom.networks.noisy import set_noise
 from greenroom.networks.optimizers import OptimizerFactory
+from greenroom.networks.rmsprop import CentredRMSProp
 
 log = logging.getLogger("greenroom")
 
@@ -50,6 +51,8 @@ class DQNLearner:
             if demonstrations
             else gradients_for(network, config, compute, loss)
         )
+        if optimizer is None and config.optimizer_type == "rmsprop":
+            optimizer = CentredRMSProp
         # Then nothing needs autograd, and every operation is a little cheaper without its bookkeeping.
         self._written_out = isinstance(self._gradients, Dense) and compute.fused_optimizer and optimizer is None
         self._rng = np.random.default_rng(seed)
@@ -73,7 +76,7 @@ class DQNLearner:
             norm = self._step()
             priorities.append(outcome.priorities)
             if self._step.steps % config.target_update_period == 0:
-                self._copy_to_target()
+                self._copy_to_target(config.target_update_tau)
                 self._check_support(outcome.transitions)
         return Update(self._metrics(batch, outcome, norm), torch.cat(priorities))
 
@@ -135,8 +138,8 @@ class DQNLearner:
                 *atoms[[0, -1]].tolist(),
             )
 
-    def _copy_to_target(self) -> None:
-        self._target.load_state_dict(self._online.state_dict())
+    def _copy_to_target(self, share: float = 1.0) -> None:
+        blend_into(self._target, self._online, share)
 
     def weights(self) -> dict[str, Tensor]:
         return self._online.state_dict()

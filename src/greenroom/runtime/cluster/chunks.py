@@ -15,6 +15,11 @@ from greenroom.runtime.cluster.messages import Remote
 
 def _dumps(state: Any, name: Callable[[Any], str]) -> bytes:
     class Pickler(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            """The other side may have no GPU."""
+            is_remote = type(value).__name__ == "Tensor" and value.is_cuda
+            return value.cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_remote else NotImplemented
+
         def persistent_id(self, value: Any) -> str | None:
             return name(value) if isinstance(value, Chunk) else None
 
@@ -38,7 +43,8 @@ class Shelf:
         self._kept: dict[str, Sealed] = {}  # so that eviction spares what a checkpoint still needs
 
     def receive(self, chunk: Sealed) -> None:
-        own = Sealed(copy.deepcopy(chunk.arrays))  # or it would pin the object store
+        known = (each for each, key in self._keys.items() if key == chunk.digest)
+        own = next(known, None) or Sealed(copy.deepcopy(chunk.arrays))  # or it would pin the object store
         self._kept[str(chunk.digest)], self._keys[own] = own, str(chunk.digest)
 
     def unpack(self, data: bytes) -> Any:

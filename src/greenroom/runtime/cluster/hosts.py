@@ -4,11 +4,13 @@ import asyncio
 import gc
 import logging
 import traceback
+import uuid
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
+from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from greenroom.core import code
@@ -142,6 +144,22 @@ def spawn(role: str, claim: Claim, env_vars: dict[str, str], name: str | None = 
             namespace=NAMESPACE,
         ).remote()
     )
+
+
+class Board:
+    """Short texts in Ray's own key-value store, which a role can read and write in the middle of a long call."""
+
+    def __init__(self) -> None:
+        self._prefix = f"{uuid.uuid4().hex}/"
+
+    def post(self, key: str, text: str) -> None:
+        internal_kv._internal_kv_put(self._prefix + key, text, namespace=NAMESPACE)
+
+    def read(self, key: str) -> bytes | None:
+        return internal_kv._internal_kv_get(self._prefix + key, namespace=NAMESPACE)
+
+    def clear(self) -> None:
+        internal_kv._internal_kv_del(self._prefix, del_by_prefix=True, namespace=NAMESPACE)
 
 
 def find(name: str) -> RayRemote:

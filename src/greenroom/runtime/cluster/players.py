@@ -26,17 +26,24 @@ from greenroom.runtime.lineup import Lineup
 
 
 def acting_lineup(blueprint: Blueprint, *, gpu: bool = False) -> Lineup:
-    lineup = blueprint.lineup()
+    return place_for_acting(blueprint.lineup(), blueprint, gpu=gpu)
+
+
+def place_for_acting(lineup: Lineup, blueprint: Blueprint, *, gpu: bool = False) -> Lineup:
     wanted = dataclasses.replace(blueprint.device, device="cuda" if gpu else "cpu", threads=AUTO)
     lineup.make_networks(device.compute_for(device.tune(wanted, lineup)))
     return lineup
 
 
-def _settle_in(blueprint: Blueprint, config: ClusterConfig, role: str, seed: int) -> Lineup:
+def settle_in(seed: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # or an environment could not end its children
     seeding.seed_globals(seed)
     torch.set_num_threads(machine.usable_cores())
     machine.keep_freed_memory()
+
+
+def _settled_lineup(blueprint: Blueprint, config: ClusterConfig, role: str, seed: int) -> Lineup:
+    settle_in(seed)
     return acting_lineup(blueprint, gpu=bool(config.resources(role).get("GPU")))
 
 
@@ -45,7 +52,7 @@ class ActorRole:
         self, blueprint: Blueprint, config: ClusterConfig, exchange: Remote, session: int, index: int, env_steps: int
     ) -> None:
         seed = partial(blueprint.seed, "actor", session, env_steps)  # no life repeats another's episodes
-        lineup = _settle_in(blueprint, config, "actor", seed("globals"))
+        lineup = _settled_lineup(blueprint, config, "actor", seed("globals"))
         self._env = blueprint.source.batched(seed=seed("env"), role="actor")
         require_compatible(self._env.spec, blueprint.spec, blueprint.source.name)
         self._courier, self._index = Courier(exchange, session, lineup, config), index
@@ -76,7 +83,7 @@ class ActorRole:
 
 class EvaluatorRole:
     def __init__(self, blueprint: Blueprint, config: ClusterConfig, exchange: Remote, session: int) -> None:
-        self._lineup = _settle_in(blueprint, config, "evaluator", blueprint.seed("evaluator"))
+        self._lineup = _settled_lineup(blueprint, config, "evaluator", blueprint.seed("evaluator"))
         self._stack = contextlib.ExitStack()
         self._evaluator = blueprint.evaluator(self._lineup, self._stack)
         self._exchange, self._session = exchange, session

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.core.errors import InputError, RunError
+from greenroom.runtime.cluster import hosts
 from greenroom.runtime.cluster.config import ClusterConfig
 from greenroom.runtime.cluster.hosts import RayRemote
 from greenroom.runtime.cluster.messages import Lost, Report
@@ -59,6 +60,12 @@ class Post:
     def name(self) -> str:
         return f"Actor {self.index}" if self.role == "actor" else "The evaluator"
 
+    def vacate(self) -> None:
+        if self.life is not None:
+            self.life.remote.kill()
+            self.life.claim.release()
+            self.life = None
+
     def judge(self, error: BaseException, config: ClusterConfig) -> None:
         """Ends the run if a new process would fare no better."""
         assert self.life is not None
@@ -72,6 +79,14 @@ class Post:
         if self.strikes >= config.max_failures:
             raise RunError(f"{place} failed {self.strikes} times in a row. The last time:\n{error}")
         log.warning("%s is being replaced. %s", place, summary_of(error))
+
+
+def spawn(claim: Claim, config: ClusterConfig, threads: int | None = None, name: str | None = None) -> RayRemote:
+    """By default it gets a thread for each core that it reserved."""
+    threads = threads or max(1, int(claim.resources.get("CPU", 1)))
+    variables = {"OMP_NUM_THREADS": str(threads), "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    variables |= ({} if claim.resources.get("GPU") else {"CUDA_VISIBLE_DEVICES": ""}) | config.env_vars(claim.role)
+    return hosts.spawn(claim.role, claim, variables, name)
 
 
 def summary_of(error: BaseException) -> str:

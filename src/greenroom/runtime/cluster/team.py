@@ -28,7 +28,7 @@ from greenroom.runtime.cluster.courier import as_tensors
 from greenroom.runtime.cluster.exchange import FIRST_GUEST
 from greenroom.runtime.cluster.messages import Crashed, Lost, Report, Weights
 from greenroom.runtime.cluster.placement import Claim
-from greenroom.runtime.cluster.posts import Life, Post
+from greenroom.runtime.cluster.posts import Life, Post, spawn
 from greenroom.runtime.cluster.shipping import Shipment
 from greenroom.runtime.config import DeviceConfig
 from greenroom.runtime.lasting import shares_in
@@ -101,12 +101,6 @@ class Team:
         if self.stop_requested():
             raise Lost("It had not started again.")
 
-    def _spawn(self, claim: Claim, threads: int = 1) -> hosts.RayRemote:
-        role, gpu = claim.role, claim.resources.get("GPU")
-        variables = {"OMP_NUM_THREADS": str(threads), "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
-        variables |= ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | self._config.env_vars(role)
-        return hosts.spawn(role, claim, variables, self.name if role == "replay" else None)
-
     def start(self, parts: dict[str, Any]) -> None:
         """From a checkpoint's parts, or from the initial "weights". Nothing moves until `begin`."""
         self.dismiss()
@@ -118,7 +112,8 @@ class Team:
         self._claims.note_crowding()
         node = learner_claim.node
         spare = machine.usable_cores(max(1, node.cores - node.busy_roles + 1))
-        self.exchange, self._learner = self._spawn(replay_claim), self._spawn(learner_claim, spare)
+        self.exchange = spawn(replay_claim, self._config, 1, self.name)
+        self._learner = spawn(learner_claim, self._config, spare)
         self._core = [(self.exchange, replay_claim), (self._learner, learner_claim)]
         self._learning, self._watch, self._porter = Future(), None, Porter(self.exchange)
 
@@ -201,7 +196,7 @@ class Team:
         return {"collector": counts} | learner.unpack(self.wait(own, "The learner")) | self._porter.unpack(stored)
 
     def _fill(self, post: Post, claim: Claim) -> None:
-        remote, number = self._spawn(claim, max(1, int(claim.resources.get("CPU", 1)))), next(self._sessions)
+        remote, number = spawn(claim, self._config), next(self._sessions)
         started, common = remote.ping(), (self._shipment, self.exchange, number)
         if post.role == "actor":
             built = remote.build("players:ActorRole", *common, post.index, self.env_steps)
@@ -209,16 +204,10 @@ class Team:
         else:
             post.life = Life(number, remote, claim, started, remote.build("players:EvaluatorRole", *common))
 
-    def _vacate(self, post: Post) -> None:
-        if post.life is not None:
-            post.life.remote.kill()
-            post.life.claim.release()
-            post.life = None
-
     def _replace(self, post: Post) -> None:
         assert post.life is not None
         self.ask("leave", post.life.session)
-        self._vacate(post)
+        post.vacate()
         self._surveyed_at = 0.0  # its node may be gone
         self.on_restart(post.role)
 
@@ -257,7 +246,7 @@ class Team:
             ending = [life.work if role == "actor" else life.remote.call("close") for role, life in lives]
             futures.wait(list(filter(None, ending)), _FAREWELL_SECONDS)
         for post in self._posts:
-            self._vacate(post)
+            post.vacate()
         while self._core:
             remote, claim = self._core.pop()
             remote.kill()

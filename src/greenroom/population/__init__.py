@@ -1,0 +1,1 @@
+"""Pools of agents: drawing them, choosing who acts, and who replaces whom. Nothing here trains."""

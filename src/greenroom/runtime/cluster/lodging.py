@@ -1,0 +1,67 @@
+"""The role in which some members of a population live."""
+
+import pickle
+import time
+from typing import Any
+
+import torch
+
+from greenroom.core import machine
+from greenroom.core.sealed import Sealed
+from greenroom.runtime.blueprint import Blueprint
+from greenroom.runtime.cluster import hosts
+from greenroom.runtime.cluster.chunks import Shelf
+from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.cluster.players import settle_in
+from greenroom.runtime.config import DeviceConfig
+from greenroom.runtime.interrupts import Stopping
+from greenroom.runtime.pool.house import House
+
+STOP = "stop"
+
+
+class HouseRole:
+    """It posts a sign of life under its `session` while it works, and gives up a task once `STOP` is posted."""
+
+    def __init__(
+        self, blueprint: Blueprint, config: ClusterConfig, board: hosts.Board, session: int, players: int
+    ) -> None:
+        settle_in(blueprint.seed("house", session))
+        gpu = bool(config.resources("actor").get("GPU"))
+        self._house = House(blueprint, blueprint.device.fill(device="cuda" if gpu else "cpu"), players)
+        torch.set_num_threads(min(self._house.tuning.threads, machine.usable_cores()))
+        self._house.pulse = self._pulse
+        self._board, self._session, self._shelf = board, session, Shelf()
+        self._beat_every, self._beaten_at = min(0.5, config.actor_timeout / 4), 0.0
+
+    def _pulse(self) -> None:
+        if time.monotonic() - self._beaten_at >= self._beat_every:
+            self._board.post(str(self._session), str(time.monotonic()))
+            if self._board.read(STOP):
+                raise Stopping
+            self._beaten_at = time.monotonic()
+
+    def tuning(self) -> DeviceConfig:
+        return self._house.tuning
+
+    def ask(self, method: str, name: str, *arguments: Any) -> bytes:
+        """As plain bytes, since Ray's arrays are read-only. An abandoned task is answered with `Stopping`."""
+        if method == "install":
+            arguments = (arguments[0], self._shelf.unpack(arguments[1]), *arguments[2:])
+        try:
+            answer = self._house.ask(method, name, *arguments)
+        except Stopping:
+            return pickle.dumps(Stopping)
+        return self._shelf.pack(answer)
+
+    def take_chunk(self, chunk: Sealed) -> None:
+        self._shelf.receive(chunk)
+
+    def give_chunk(self, key: str) -> Sealed:
+        return self._shelf.lend(key)
+
+    def release_chunks(self) -> None:
+        self._shelf.release()
+
+    def close(self) -> None:
+        self._house.close()

@@ -1,0 +1,168 @@
+"""A population's members, spread over Ray actors that are replaced when they fail."""
+
+import contextlib
+import itertools
+import pickle
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from concurrent.futures import Future
+from typing import Any
+
+from greenroom.core.errors import InputError, RunError
+from greenroom.core.settings import Settings
+from greenroom.population.recipe import Recipe
+from greenroom.runtime.blueprint import Blueprint
+from greenroom.runtime.cluster import hosts
+from greenroom.runtime.cluster.chunks import Porter
+from greenroom.runtime.cluster.claims import Claims
+from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.cluster.lodging import STOP
+from greenroom.runtime.cluster.messages import Crashed, Lost, Report
+from greenroom.runtime.cluster.posts import Life, Post, spawn
+from greenroom.runtime.cluster.shipping import Shipment
+from greenroom.runtime.interrupts import Stopping
+from greenroom.runtime.pool.crew import Answers
+
+_POLL_SECONDS = 0.2
+_FAREWELL_SECONDS = 3.0
+_FAILURES = (Lost, Crashed, RunError, InputError)
+
+
+class SpreadCrew:
+    """Each of `blueprint.config.actors` processes houses every n-th member."""
+
+    house = None
+    tuning: Settings
+
+    def __init__(
+        self, blueprint: Blueprint, config: ClusterConfig, names: list[str], shipment: Shipment, *, players: bool
+    ) -> None:
+        self._config, self._players, self._shipment = config, players, hosts.put(shipment)
+        self._claims, self._board = Claims(config, blueprint.device, wants_gpu=False), hosts.Board()
+        self._posts = [Post("actor", index) for index in range(blueprint.config.actors)]
+        self._homes = dict(zip(names, itertools.cycle(self._posts), strict=False))
+        self._porters: dict[str, Porter] = {}  # of the members that are present
+        self._sessions, self._surveyed_at = itertools.count(), time.monotonic()
+        self._pulse: Callable[[], None] = lambda: None
+        self._on_restart: Callable[[], None] = lambda: None
+
+    def start(self) -> None:
+        """Returns once every member can be installed."""
+        for post in self._posts:
+            self._fill(post, again=False)
+        self._claims.note_crowding()
+        while len(self.vacant()) < len(self._homes):
+            time.sleep(_POLL_SECONDS / 4)
+        life = self._posts[0].life
+        assert life is not None
+        self.tuning = life.remote.call("tuning").result()
+
+    def connect(self, pulse: Callable[[], None], on_restart: Callable[[], None]) -> None:
+        self._pulse, self._on_restart = pulse, on_restart
+
+    def _fill(self, post: Post, *, again: bool) -> None:
+        if claim := self._claims.post("actor", again=again):
+            remote, session = spawn(claim, self._config), next(self._sessions)
+            players = sum(home is post for home in self._homes.values()) * self._players
+            started = remote.ping()
+            built = remote.build("lodging:HouseRole", self._shipment, self._board, session, players)
+            post.life = Life(session, remote, claim, started, built)
+
+    def _lose(self, post: Post, life: Life, error: BaseException) -> None:
+        if post.life is life:
+            post.judge(error, self._config)
+            post.vacate()
+            self._porters = {name: each for name, each in self._porters.items() if self._homes[name] is not post}
+            self._surveyed_at = 0.0
+            self._on_restart()
+
+    def present(self) -> list[str]:
+        return list(self._porters)
+
+    def vacant(self) -> list[str]:
+        for post in self._posts:
+            if post.life and (error := post.life.failure(Report(), self._config.actor_timeout)):
+                self._lose(post, post.life, error)
+        if any(post.life is None for post in self._posts) and time.monotonic() - self._surveyed_at >= 1:
+            self._claims.survey()
+            self._surveyed_at = time.monotonic()
+            for post in self._posts:
+                if post.life is None:
+                    self._fill(post, again=True)
+        ready = [name for name, post in self._homes.items() if post.life and post.life.built.done()]
+        return [name for name in ready if name not in self._porters]
+
+    def _await(self, life: Life, future: Future[bytes]) -> bytes:
+        heard_at, sign = time.monotonic(), None
+        while not futures.wait([future], _POLL_SECONDS).done:
+            if sign != (sign := self._board.read(str(life.session))):
+                heard_at = time.monotonic()
+                try:
+                    self._pulse()
+                except Stopping:
+                    self._board.post(STOP, "yes")
+            elif (silence := time.monotonic() - heard_at) > self._config.actor_timeout:
+                raise Lost(f"It sent nothing for {silence:.0f} s. If it is just slow, raise actor_timeout.")
+        return future.result()
+
+    def each(self, method: str, arguments: Mapping[str, tuple[Any, ...]]) -> Answers:
+        lives = {name: life for name in arguments if name in self._porters and (life := self._homes[name].life)}
+        calls = {name: life.remote.call("ask", method, name, *arguments[name]) for name, life in lives.items()}
+        return self._answers(method, lives, calls)
+
+    def _answers(self, method: str, lives: dict[str, Life], calls: dict[str, Future[bytes]]) -> Answers:
+        stopping = False
+        for name, life in lives.items():
+            try:
+                if self._homes[name].life is not life:
+                    continue
+                data = self._await(life, calls[name])
+            except _FAILURES as error:
+                self._lose(self._homes[name], life, error)
+                continue
+            life.useful |= method in ("train", "learn")
+            answer = self._porters[name].unpack(data) if method == "capture" else pickle.loads(data)
+            stopping |= answer is Stopping
+            if answer is not Stopping:
+                yield name, answer
+        if stopping:
+            raise Stopping
+
+    def _install(self, name: str, recipe: Recipe, state: Any, inherited: bool) -> bool:
+        post = self._homes[name]
+        if (life := post.life) is None:
+            return False
+        try:
+            data = (porter := Porter(life.remote)).send(state)
+            self._await(life, life.remote.call("ask", "install", name, recipe, data, inherited))
+        except _FAILURES as error:
+            self._lose(post, life, error)
+            return False
+        self._porters[name] = porter
+        return True
+
+    def install(self, name: str, recipe: Recipe, state: dict[str, Any] | None) -> None:
+        self._install(name, recipe, state, False)
+
+    def copy(self, name: str, recipe: Recipe, parent: str) -> bool:
+        if self._homes[name] is self._homes[parent]:
+            return bool(list(self.each("copy", {name: (recipe, parent)})))
+        states = [state for _, state in self.each("capture", {parent: (True,)})]
+        done = bool(states) and name in self._porters and self._install(name, recipe, states[0], True)
+        self.release()
+        return done
+
+    def release(self) -> None:
+        for post in self._posts:
+            if post.life:
+                post.life.remote.call("release_chunks")
+
+    def dismiss(self) -> None:
+        self._board.post(STOP, "yes")
+        lives = [post.life for post in self._posts if post.life and post.life.built.done()]
+        futures.wait([life.remote.call("close") for life in lives], _FAREWELL_SECONDS)
+        for post in self._posts:
+            post.vacate()
+        with contextlib.suppress(Exception):  # the cluster may be gone
+            self._board.clear()

@@ -1,0 +1,1 @@
+"""Trains a population, whether its members live in this process or in others."""

@@ -1,0 +1,74 @@
+"""Populations whose members are spread over processes."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import last_checkpoint, population, summary, table
+
+import greenroom as gr
+from greenroom.envs.diagnostics import Catch
+
+
+@pytest.mark.parametrize("scheme", ["pbt", "abps-pbt"])
+def test_a_population_moves_between_one_process_and_several(cluster, scheme):
+    population(scheme, steps=300, size=2)
+    updates = [summary("run")["updates"], gr.resume("run", steps=900, actors=2).updates]
+    copies = [row for row in table("run", "lineage") if row["event"] == "copied" and int(row["env_steps"]) > 300]
+    assert copies  # from one process to the other
+    assert 0 < updates[0] < updates[1] < gr.resume("run", steps=990, actors=0).updates
+
+
+def test_spreading_independent_members_gives_each_the_same_updates(cluster):
+    for dir, actors in (("here", 0), ("spread", 3)):
+        population(dir=dir, steps=450, actors=actors, eval_episodes=0)
+    here, spread = (last_checkpoint(dir)["members"]["worker_1"]["learner"]["learner"] for dir in ("here", "spread"))
+    assert here["optimizer"]["steps"] == spread["optimizer"]["steps"] > 0
+
+
+@pytest.mark.parametrize("scheme", ["independent", "pbt", "abps"])
+def test_the_others_go_on_while_a_lost_member_is_away(cluster, scheme):
+    class Saboteur:
+        def write(self, record):
+            if record["env_steps"] >= 350 and len(cluster.processes) == 2 and not cluster.processes[1].dead:
+                cluster.nodes["home"]["seat"] = 1  # no room for a successor
+                cluster.processes[1].kill()
+            if record["env_steps"] >= 600:
+                cluster.nodes["home"]["seat"] = 2
+
+        def close(self):
+            pass
+
+    cluster.nodes["home"]["seat"] = 2
+    population(scheme, steps=1500, actors=2, actor_resources={"seat": 1}, loggers=[Saboteur()], checkpoint_every=100)
+    [restored] = [row for row in table("run", "lineage") if row["event"] == "restored"]
+    assert (restored["member"], int(restored["env_steps"]) >= 600) == ("worker_1", True)
+    assert (summary("run")["env_steps"], summary("run")["actor_restarts"]) == (1500, 1)
+    assert last_checkpoint("run")["members"]["worker_1"]["learner"]["updates"] > 10
+
+
+class Fragile(Catch):
+    """Of all copies, one exits and one hangs, each once."""
+
+    steps = 0
+
+    def step(self, action):
+        Fragile.steps += 1
+        for name, number in (("exited", signal.SIGKILL), ("hung", signal.SIGSTOP)):
+            if Fragile.steps == 150 and not Path(name).exists() and os.getpid() != int(Path("driver").read_text()):
+                try:
+                    Path(name).touch(exist_ok=False)
+                except FileExistsError:
+                    continue
+                os.kill(os.getpid(), number)
+        return super().step(action)
+
+
+def test_pbt_on_ray_survives_an_exit_and_a_hang(caplog):
+    Path("driver").write_text(str(os.getpid()))
+    result = population("pbt", Fragile, steps=900, actors=2, actor_timeout=4)
+    assert (result.env_steps, summary("run")["actor_restarts"]) == (900, 2)
+    assert "Its process died" in caplog.text
+    assert "It sent nothing" in caplog.text
+    assert gr.load_policy("run", member="worker_1", which="latest").env_steps == 900

@@ -1,0 +1,229 @@
+"""Whole populations in one process."""
+
+import json
+import signal
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from support import (
+    TINY_AGENTS,
+    assert_same,
+    column,
+    contents,
+    frames_of,
+    last_checkpoint,
+    population,
+    summary,
+    table,
+)
+
+import greenroom as gr
+from greenroom.cli.main import main
+from greenroom.envs.diagnostics import Catch
+from greenroom.population.recipe import Recipe
+from greenroom.runtime.pool.crew import LocalCrew
+
+SCHEMES = ["independent", "pbt", "abps", "abps-pbt"]
+
+
+def pool_of(**members):
+    Path("pool.json").write_text(json.dumps(members))
+    return {"pool": "pool.json", "size": len(members)}
+
+
+@pytest.fixture
+def houses(monkeypatch):
+    made, build = [], LocalCrew.__init__
+    monkeypatch.setattr(
+        LocalCrew, "__init__", lambda self, house, names: [made.append(house), build(self, house, names)][1]
+    )
+    return made
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_steps_are_a_total_and_evaluation_is_counted_apart(scheme):
+    result = population(scheme, steps=600, eval_steps=20)
+    members, shared = table("run", "members"), scheme.startswith("abps")
+    assert result.env_steps == 600 == sum(int(row["member_steps"]) for row in members[-3:])
+    assert column("run", "evaluator", "env_steps") == list(range(0, 601, 100 if shared else 300))
+    assert summary("run")["eval_steps"] == 21 * len(members)  # three whole episodes of 7 steps
+    assert result.eval_steps == 21 * len(members) + summary("run")["selection_steps"]
+    assert (summary("run")["selection_steps"] > 0) == shared == Path("run/logs/rounds.csv").exists()
+    assert any(row["event"] == "copied" for row in table("run", "lineage")) == scheme.endswith("pbt")
+    assert result.updates == pytest.approx(3 * ((600 if shared else 200) - 20) / 4, rel=0.06)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_population_stopped_in_mid_turn_resumes_bit_for_bit(scheme):
+    class Interrupting(Catch):
+        countdown = -1
+
+        def __init__(self, role):
+            super().__init__()
+            self.role = role
+
+        def step(self, action):
+            Interrupting.countdown -= self.role == "actor"
+            if Interrupting.countdown == 0:
+                Interrupting.countdown = -1
+                signal.raise_signal(signal.SIGINT)
+            return super().step(action)
+
+    population(scheme, Interrupting, dir="whole", steps=600)
+    Interrupting.countdown = 333
+    with pytest.raises(KeyboardInterrupt):
+        population(scheme, Interrupting, steps=600)
+    assert summary("run")["env_steps"] == 333
+    gr.resume("run", env=Interrupting)
+    a, b = last_checkpoint("whole"), last_checkpoint("run")
+    assert_same(a | {"runner": 0}, b | {"runner": 0})
+    for role in ("actor", "members", "lineage", "evaluator", "learner"):
+        whole, resumed = (
+            [{k: v for k, v in row.items() if "second" not in k} for row in table(d, role)] for d in ("whole", "run")
+        )
+        assert whole == resumed
+
+
+def test_a_copy_takes_weights_architecture_and_replay_and_its_mutations_take_effect(houses):
+    population(steps=600, **pool_of(big={"fc": [24, 24], "edecay": 4000, "lr": 0.01}, small={"fc": [4]}))
+    house = houses[0]
+    parent, before = house.members["big"], {k: v.clone() for k, v in house.members["big"].weights().items()}
+    settings = parent.recipe.settings | {"learning_rate": 0.001, "epsilon_decay_steps": 1200}
+    house.copy("small", Recipe(settings=settings, id=9), "big")
+    child, updates = house.members["small"], parent.trainer.updates
+    assert_same(child.weights(), before)
+    assert_same(child.trainer.learner.state_dict()["target"], parent.trainer.learner.state_dict()["target"])
+    ours, theirs = (each.replay.state_dict()["storage"]["sealed"] for each in (child, parent))
+    assert len(ours) > 5
+    assert all(a is b for a, b in zip(ours, theirs, strict=True))
+    assert [each.metrics()["epsilon"] for each in (parent, child)] == pytest.approx(
+        [1 - 0.95 * updates * 4 / decay for decay in (1000, 1200)]
+    )
+
+    child.trainer.update(_one_batch(child))
+    moves = torch.cat([(child.weights()[name] - before[name]).abs().flatten() for name in before])
+    assert moves.max() == pytest.approx(0.001, rel=0.02)  # the first step of a fresh Adam is its rate
+    assert_same(parent.weights(), before)
+
+
+def _one_batch(member):
+    return member.trainer.feed.now(8)[1]
+
+
+@pytest.mark.parametrize("agent", [name for name in TINY_AGENTS if name != "dqn"])
+def test_pbt_works_for_any_agent_with_the_fields_that_the_user_names(agent):
+    population("pbt", agent=agent, steps=450, mutate=["discount"], eval_episodes=1)
+    lineage = table("run", "lineage")
+    by_id, copies = {row["id"]: row for row in lineage}, [row for row in lineage if row["event"] == "copied"]
+    assert all(row["learning_rate"] == by_id[row["parent_id"]]["learning_rate"] for row in copies)
+    assert any(row["discount"] != by_id[row["parent_id"]]["discount"] for row in copies)
+    assert gr.resume("run", steps=510).env_steps >= 510
+    assert gr.evaluate("run", episodes=1, member="worker_1").episodes == 1
+
+
+def test_members_that_share_a_replay_keep_their_own_discount_horizon_and_pace(houses):
+    members = {
+        "near": {"gamma": 0.25, "n_step_update": 1},
+        "far": {"gamma": 0.5, "n_step_update": 3, "update_period": 2},
+    }
+    options = {"learning_rate": 0.01, "select_policy_way": "default_near", "eval_episodes": 0}
+    population("abps", "greenroom/Discount-v0", steps=1500, **pool_of(**members), **options)
+    near, far = houses[0].members["near"], houses[0].members["far"]
+    values = [each.lineup.network(each.lineup.network.inputs(torch.zeros(1, 1))).mean().item() for each in (near, far)]
+    assert values == pytest.approx([2, 4], rel=0.05)
+    assert far.trainer.updates == pytest.approx(2 * near.trainer.updates, abs=2)
+    assert {row["member"] for row in table("run", "rounds")} == {"near"}
+
+
+def test_a_shared_replay_does_not_grow_with_the_pool():
+    sizes = []
+    for size in (1, 6):
+        population("abps", "CartPole-v1", dir=str(size), steps=300, size=size, max_episode_steps=5)
+        assert not last_checkpoint(str(size))["replay"]["members"]
+        sizes.append(column(str(size), "learner", "replay_bytes")[-1])
+    assert sizes[0] == sizes[1]
+
+
+def test_rounds_log_who_acted_and_online_rules_count_their_steps():
+    population("abps", steps=300, select_policy_way="best_online_epsilon", online_eval_episodes=3)
+    rounds, episodes = table("run", "rounds"), table("run", "actor")[3:]  # warm-up ends in the third
+    for number, row in enumerate(rounds):
+        own = episodes[2 * number : 2 * number + 2]
+        assert {each["member"] for each in own} == {row["member"]}
+        assert float(row["return_mean"]) == sum(float(each["episode_return"]) for each in own) / 2
+    acted = [row["member"] for row in rounds]
+    assert float(rounds[-1]["share/worker_1"]) == acted.count("worker_1") / len(acted)
+    assert float(rounds[-1]["recent_share/worker_1"]) == acted[-10:].count("worker_1") / 10
+    assert summary("run")["selection_steps"] == 3 * 7 * (2 + 3 * (len(rounds) + 1))
+
+
+def test_the_best_member_is_the_default_and_any_can_be_named(capsys):
+    members = pool_of(frozen={"lr": 0, "fc": [5]}, able={"lr": 0.01, "fc": [32]})
+    result = population(env="greenroom/Chain-v0", env_kwargs={"length": 4}, steps=2400, video=False, **members)
+    assert (result.best_member, result.best_score, gr.evaluate("run").return_mean) == ("able", 1, 1)
+    assert gr.load_policy("run", member="frozen", which="latest")._description["settings"]["hidden_sizes"] == [5]
+    assert main(["eval", "run", "--member", "frozen", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["return_mean"] == 0
+    assert [float(table("run", "evaluator")[-1][name]) for name in ("top_quartile", "pool_mean")] == [1, 0.5]
+    with pytest.raises(gr.InputError, match="Choose from: able, frozen"):
+        gr.load_policy("run", member="../..")
+
+
+def test_a_subset_trains_by_name_and_the_rest_can_follow():
+    population(steps=None, iterations=2, train_members="worker_2", video=True)
+    assert {row["member"] for row in table("run", "actor")} == {"worker_2"}
+    assert summary("run")["env_steps"] == 200
+    assert frames_of("run/videos/best.mp4")
+    assert main(["resume", "run", "--train-members", "worker_0,worker_1"]) == 0
+    assert last_checkpoint("run")["population"]["scheme"]["spent"] == {f"worker_{i}": 200 for i in range(3)}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_member_that_diverges_does_not_end_the_run(scheme):
+    result = population(scheme, steps=600, **pool_of(wild={"lr": 1e30}, tame={"lr": 1e-3}))
+    events = [row["event"] for row in table("run", "lineage") if row["member"] == "wild"]
+    assert (result.env_steps, events[:2]) == (600, ["born", "diverged"])
+    assert ("copied" in events) == scheme.endswith("pbt")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"scheme": "abps", "agent": "r2d2"}, "is for DQN members"),
+        ({"scheme": "abps", "prioritized": True}, "sampled uniformly"),
+        ({"scheme": "abps", "select_policy_way": "default_worker_3"}, "Choose from: worker_0"),
+        ({"scheme": "abps", "vary": {"max_replay_size": [400, 500]}}, "cannot differ in max_replay_size"),
+        ({"scheme": "pbt", "size": 1}, "at least 2"),
+        ({"scheme": "pbt", "mutate": "n_step"}, "cannot be mutated"),
+        ({"scheme": "pbt", "mutate": "double"}, "Only numbers"),
+        ({"scheme": "pbt", "mutate": "lr"}, "Did you mean 'learning_rate'"),
+        ({"scheme": "pbt", "pbt_percent_low": 0.5}, "overlap"),
+        ({"architect_prob": "0.5,0.5,0.5,0"}, "sum to 1"),
+        ({"train_members": ["nobody"]}, "Unknown member"),
+        ({"pool": "missing.json"}, "Cannot read the pool"),
+        ({"optimizer": partial(torch.optim.SGD, lr=0.1)}, "sets its own rate"),
+        ({"steps": 30}, "never start"),
+        ({"env": "open_spiel/tic_tac_toe"}, "one player"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(settings, message):
+    with pytest.raises(gr.InputError, match=message):
+        population(**settings)
+    assert not Path("run").exists()
+
+
+def test_a_change_that_no_member_would_feel_is_refused():
+    population(steps=300)
+    before = contents("run")
+    with pytest.raises(gr.InputError, match="Every member has its own learning_rate"):
+        gr.resume("run", steps=400, learning_rate=0.5)
+    assert contents("run") == before
+
+
+def test_the_command_takes_the_members_flags():
+    flags = "--scheme pbt --size 2 --env greenroom/Catch-v0 --steps 200 --unroll-length 4 --batch-size 3 --num-envs 2"
+    assert main(["train", "population", "--agent", "impala", *flags.split(), "--dir", "run", "--no-curves"]) == 0
+    assert main(["resume", "run", "--steps", "240", "--no-video"]) == 0
+    assert summary("run")["env_steps"] == 240
