@@ -19,7 +19,7 @@ def worst_value(agent, task, seed):
         return max(start_values(folder), key=lambda learned: abs(learned - value))
 
 
-for agent in sys.argv[1:] or ("dqn", "r2d2", "impala", "dmpo", "agent57"):
+for agent in sys.argv[1:] or ("dqn", "r2d2", "impala", "dmpo", "agent57", "amago"):
     for task, (_, value) in PROBES.items():
         if (agent, task) == ("dmpo", "LegalMoves"):
             continue

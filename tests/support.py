@@ -38,6 +38,10 @@ TINY_AGENTS = {
     | _MEMORY
     | {"head_sizes": (16,), "burn_in": 2, "trace_length": 4, "samples_per_insert": 4, "target_update_period": 5}
     | {"novelty_sizes": (16,), "embedding_size": 8, "episodic_capacity": 50, "eval_bandit_episodes": 2},
+    "amago": _REPLAY
+    | _MEMORY
+    | {"max_seq_len": 4, "token_size": 8, "head_sizes": (16,), "memory_layers": 1, "attention_heads": 2}
+    | {"epsilon_decay_steps": 200, "warmup_updates": 5, "samples_per_insert": 1},
 }
 
 
@@ -78,6 +82,12 @@ def start_values(dir):
         return learner._values.expectation(
             learner._critic(network.features(zero), network(zero).mean.clamp(-1, 1))
         ).tolist()
+    if agent.name == "amago":  # of the action that the policy likes best
+        learner = agent.make_learner(network, Compute(device=torch.device("cpu")), 0)
+        learner.load_state_dict(last_checkpoint(dir)["learners"]["main"]["learner"])
+        state = network.trajectories(network.tokens(zero, zero.long(), zero, zero.long(), None), zero.long())[0]
+        action = torch.eye(2)[network.actor(state, None).likeliest()]
+        return [learner.values(learner.critics(state, action))[:, 0, -1].mean().item() / agent.config.reward_multiplier]
     if agent.name == "dqn":
         return network.values(network(network.inputs(zero)))[0].tolist()
     if agent.name == "agent57":  # the extrinsic values of mixture 0

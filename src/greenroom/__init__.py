@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from greenroom.agents.agent57.config import Agent57Config
     from greenroom.agents.agent57.loss import Traces
+    from greenroom.agents.amago.config import AMAGOConfig
     from greenroom.agents.dmpo.config import DMPOConfig
     from greenroom.agents.dmpo.loss import Candidates
     from greenroom.agents.dqn.config import DQNConfig
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from greenroom.agents.impala.loss import Unrolls
     from greenroom.agents.r2d2.config import R2D2Config
     from greenroom.agents.r2d2.loss import Sequences
-    from greenroom.api.actors import DMPO, DQN, IMPALA, R2D2, Agent57
+    from greenroom.api.actors import AMAGO, DMPO, DQN, IMPALA, R2D2, Agent57
     from greenroom.api.attaching import AttachedActor, attach
     from greenroom.api.counter import Counter
     from greenroom.api.distributed import DistributedProgram
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from greenroom.api.recording import record, record_episodes
     from greenroom.api.run import TrainResult
     from greenroom.api.savers import Checkpointer, Snapshotter
+    from greenroom.api.storage import delete_replay
     from greenroom.api.training import resume, train
     from greenroom.core.errors import InputError, RunError
     from greenroom.core.protocols import Actor, Logger, Observer
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "agents.agent57.config": ("Agent57Config",),
     "agents.agent57.loss": ("Traces",),
+    "agents.amago.config": ("AMAGOConfig",),
     "agents.dmpo.config": ("DMPOConfig",),
     "agents.dmpo.loss": ("Candidates",),
     "agents.dqn.config": ("DQNConfig",),
@@ -48,7 +51,7 @@ _MODULES = {
     "agents.impala.loss": ("Unrolls",),
     "agents.r2d2.config": ("R2D2Config",),
     "agents.r2d2.loss": ("Sequences",),
-    "api.actors": ("DMPO", "DQN", "IMPALA", "R2D2", "Agent57"),
+    "api.actors": ("AMAGO", "DMPO", "DQN", "IMPALA", "R2D2", "Agent57"),
     "api.attaching": ("AttachedActor", "attach"),
     "api.counter": ("Counter",),
     "api.distributed": ("DistributedProgram",),
@@ -59,6 +62,7 @@ _MODULES = {
     "api.recording": ("record", "record_episodes"),
     "api.run": ("TrainResult",),
     "api.savers": ("Checkpointer", "Snapshotter"),
+    "api.storage": ("delete_replay",),
     "api.training": ("resume", "train"),
     "core.errors": ("InputError", "RunError"),
     "core.protocols": ("Actor", "Logger", "Observer"),
@@ -70,10 +74,12 @@ _MODULES = {
 }
 
 __all__ = [
+    "AMAGO",
     "DMPO",
     "DQN",
     "IMPALA",
     "R2D2",
+    "AMAGOConfig",
     "Actor",
     "Agent57",
     "Agent57Config",
@@ -108,6 +114,7 @@ __all__ = [
     "Unrolls",
     "WandbLogger",
     "attach",
+    "delete_replay",
     "evaluate",
     "load_episodes",
     "load_policy",

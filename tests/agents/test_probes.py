@@ -12,6 +12,7 @@ PROBES = {
     "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
     "dmpo": {"samples_per_insert": 8, "batch_size": 16, "target_critic_period": 5},
     "agent57": {"samples_per_insert": 16, "batch_size": 16, "burn_in": 1, "num_mixtures": 2, "epsilon_spread": 0},
+    "amago": {"samples_per_insert": 2, "target_update_tau": 0.5, "learning_rate": 0.005, "extra_discounts": ()},
 }
 VARIANTS = {
     "dqn one-step": {"n_step": 1, "double": False, "dueling": False},
@@ -23,6 +24,8 @@ VARIANTS = {
     "impala lstm": {},
     "impala memoryless": {"memory": None},
     "agent57 twin": {"target_update_period": 10, "learning_rate": 0.005},
+    "amago regression": {},
+    "amago multitask": {"agent_type": "multitask", "traj_encoder": "rnn", "replay_storage": "memory", "num_bins": 32},
     "dmpo categorical": {},
     "dmpo scalar one-step": {"critic_type": "scalar", "n_step": 1},
 }
@@ -57,6 +60,9 @@ EXACT = {
     "impala game": {"env": "open_spiel/leduc_poker"},
     "agent57": {"num_envs": 3, "prefetch": True, "bandit_window": 4},
     "agent57 as ngu": {"separate_networks": False, "bandit": False, "env": "greenroom/LegalMoves-v0"},
+    "amago": {"num_envs": 3, "prefetch": True, "dropout": 0.1, "shift": 1, "max_replay_size": 100},
+    "amago mamba": {"traj_encoder": "mamba", "agent_type": "multitask", "env": "greenroom/ContinuousCatch-v0"},
+    "r2d2 on disk": {"replay_storage": "disk", "prioritized": False, "env": ["greenroom/Cue-v0"] * 2},
     "dmpo": {"num_envs": 3, "prefetch": True, "action_delay": 2, "prioritized": True},
     "dmpo scalar": {"critic_type": "scalar", "standardize": True, "env": "greenroom/Discount-v0"},
 }
@@ -100,7 +106,7 @@ def test_an_endless_loss_stops_the_run(agent):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game", "dmpo", "agent57"])
+@pytest.mark.parametrize("case", ["r2d2", "r2d2 own network", "impala", "dqn game", "dmpo", "agent57", "amago"])
 def test_cuda_trains_and_moves_to_the_cpu(case):
     first = train(agent=case.split()[0], steps=200, device="cuda", **EXACT[case])
     assert 0 < first.updates < gr.resume("run", steps=300, device="cpu").updates

@@ -14,8 +14,8 @@ from support import assert_same_training, start_command, table, train
 
 import greenroom as gr
 from greenroom.cli.main import main
+from greenroom.core import files
 from greenroom.launch import layout, rendezvous
-from greenroom.runs import files
 
 TRAIN = ["train", "dqn", "--env", "CartPole-v1", "--actors", "8"]
 VERTEX = ["launch", "vertex", "--project", "p", "--image", "img", "--bucket", "gs://b/runs"]

@@ -1,5 +1,6 @@
 """Each example, at a small size, past its first update."""
 
+import json
 import re
 import runpy
 import signal
@@ -91,6 +92,20 @@ def test_population_atari():
         row["label"] for row in table("runs/abps", "lineage")
     ]
     assert "no separate controller" in start("--root_dir runs/x --select_policy_way controller").stderr
+
+
+def test_amago_atari(run):
+    common = "--run_name a --buffer_dir runs --games Pong Breakout --max_seq_len 4 --cnn nature --memory_size 16"
+    sizes = "--parallel_actors 2 --timesteps_per_epoch 20 --batches_per_epoch 2 --batch_size 2 --ckpt_interval 1"
+    Path("short.toml").write_text("atari_max_frames = 60\nvideo = false\ncurves = false\nkeep_checkpoints = 9")
+    flags = f"{common} {sizes} --val_timesteps 10 --test_timesteps 20 --configs short.toml --agent_type multitask"
+    assert "breakout/human_normalized" in run("amago_atari", f"{flags} --epochs 2 --trials 2")[1]
+    folder = Path("runs/a_atari_l_4_cnn_nature_trial_1")
+    assert (summary(folder)["updates"] > 0, list(folder.glob("buffer/fifo/*"))) == (True, [])
+    assert "reward_multiplier = 0.25" in (folder / "config.toml").read_text()
+    assert json.loads((folder / "test.json").read_text())["eval_episodes"] == 4
+    run("amago_atari", f"{flags} --epochs 3 --ckpt 1")
+    assert summary("runs/a_atari_l_4_cnn_nature_trial_0")["env_steps"] == 120
 
 
 def test_agent57_atari():

@@ -3,8 +3,9 @@
 from typing import Any, Literal, TypeVar
 
 from greenroom.agents.definition import Budget
-from greenroom.agents.settings import MemorySettings, ReplaySettings, TorsoSettings
+from greenroom.agents.settings import MemorySettings, TorsoSettings
 from greenroom.core.errors import InputError
+from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, GameScore, has_large_images, image_layouts
 
 NATURE_CONVOLUTIONS = {"conv_filters": (32, 64, 64), "conv_kernels": (8, 4, 3), "conv_strides": (4, 2, 1)}
@@ -50,7 +51,7 @@ def with_torso(config: Memory, spec: EnvironmentSpec, budget: Budget) -> Memory:
     return with_convolutions(config.fill(**NATURE_CONVOLUTIONS if config.torso_type == "nature" else {}), spec, budget)
 
 
-def replay_sizes(config: ReplaySettings, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
+def replay_sizes(config: Settings, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
     horizon, large, given = budget.horizon(spec), has_large_images(spec.observations), config.given()
     warm_up = min(horizon // (10 * spec.players), 10_000 if large else 1_000, given.get("max_replay_size", horizon))
     warm_up = given.get("min_replay_size", max(1, warm_up))

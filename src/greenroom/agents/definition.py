@@ -82,6 +82,7 @@ class Agent(Protocol):
 
     One whose dense layers alone repay threads, bfloat16 or a GPU says so with a true `wide`. One whose learner has
     networks that the policy lacks names them in `not_in_snapshots`; a new run can then start from its checkpoints.
+    One whose replay is best kept on disk says so with a `default_storage` of "disk".
     `prepare_evaluation(network, play, rng)`, if there is one, may play unreported episodes before each evaluation, keep
     what it learns in the weights named `EVALUATORS`, and return columns.
     """

@@ -1,6 +1,7 @@
 """Agents as Acme-style actors: the same policy, replay and learner as in `train`, driven one step at a time."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import dm_env
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from greenroom.agents.agent57.agent import Agent57Agent
+from greenroom.agents.amago.agent import AMAGOAgent
 from greenroom.agents.definition import Agent, Budget
 from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
@@ -17,6 +19,7 @@ from greenroom.api.counter import Counter
 from greenroom.api.plan import with_preset
 from greenroom.api.policy import describe_policy
 from greenroom.api.policy_actor import PolicyActor
+from greenroom.api.storage import on_disk
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import LASTING, Logger
@@ -24,10 +27,10 @@ from greenroom.core.rows import Extras, TimeStep
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.networks.custom import require_finite
-from greenroom.replay import MixedReplay
+from greenroom.replay import DiskReplay, MixedReplay
 from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime import device
-from greenroom.runtime.config import DeviceConfig, RunConfig
+from greenroom.runtime.config import DeviceConfig, RunConfig, StorageConfig
 from greenroom.runtime.demonstrations import load_demonstrations, require_support
 from greenroom.runtime.learn import Learning
 from greenroom.runtime.lineup import Lineup
@@ -38,7 +41,8 @@ class LearningActor(PolicyActor):
 
     `network` is your module, which is trained in place, or a function from the spec to one. `settings` are those
     of the agent's config, its other replaceable parts such as `torso` and `optimizer`, the device settings,
-    `preset`, `seed`, `log_every`, and `steps`: the budget that defaults are chosen for.
+    `preset`, `seed`, `log_every`, `replay_dir` for a replay on disk, and `steps`: the budget that defaults are
+    chosen for.
     """
 
     agent_type: ClassVar[type[Agent]]
@@ -57,8 +61,8 @@ class LearningActor(PolicyActor):
         agent_type = self.agent_type
         if not isinstance(spec, EnvironmentSpec):
             raise InputError(f"spec must come from make_environment_spec(env); it is a {type(spec).__name__}.")
-        settings = (config.given() if config else {}) | settings | {"network": network}
-        run_names = ("preset", "steps", "seed", "log_every")
+        settings = (config.given() if config else {}) | settings | ({} if network is None else {"network": network})
+        run_names = ("preset", "steps", "seed", "log_every", "replay_dir")
         known = [*run_names, *agent_type.code_settings, *agent_type.config_type.names(), *DeviceConfig.names()]
         for name in settings.keys() - known:
             raise unknown("setting", name, known)
@@ -74,12 +78,14 @@ class LearningActor(PolicyActor):
         with seeding.isolated(self._seed("globals")):
             lineup.make_networks(compute)
         design = lineup.agents[0].replay_design()
+        if (storage := StorageConfig.pick(settings)).replay_dir is not None:
+            design = on_disk({"main": design}, storage, Path())["main"]
         design.require_limiter()
         design.require_streams(spec.players)
         if demonstrations is not None:
             require_support(design, agent_type.name)
         self._replay = design.build(self._seed("replay"))
-        if isinstance(self._replay, MixedReplay):
+        if demonstrations is not None and isinstance(self._replay, MixedReplay | DiskReplay):
             load_demonstrations(self._replay, demonstrations, spec)
         learner = lineup.agents[0].make_learner(lineup.network, compute, self._seed("learner"))
         self._learning = Learning("main", learner, self._replay, compute.device, tuning.prefetch)
@@ -213,3 +219,9 @@ class Agent57(LearningActor):
     """Agent57 for an `EnvironmentLoop`. Its settings are those of `Agent57Config`."""
 
     agent_type = Agent57Agent
+
+
+class AMAGO(LearningActor):
+    """AMAGO for an `EnvironmentLoop`. Its settings are those of `AMAGOConfig`."""
+
+    agent_type = AMAGOAgent

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Budget
+from greenroom.api import storage
 from greenroom.api.origin import read_origin
 from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
@@ -17,17 +18,17 @@ from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import EVALUATORS, Learner, Logger, require_methods
 from greenroom.core.settings import Settings
-from greenroom.core.specs import EnvironmentSpec, require_compatible
+from greenroom.core.specs import EnvironmentSpec, has_large_images, require_compatible
 from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
-from greenroom.replay import MixedReplay
+from greenroom.replay import DiskReplay, MixedReplay
 from greenroom.runs.snapshots import Snapshot
 from greenroom.runs.trackers import WandbLogger
 from greenroom.runtime import evaluate
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.cluster.config import ClusterConfig
-from greenroom.runtime.config import DeviceConfig, RunConfig
+from greenroom.runtime.config import DeviceConfig, RunConfig, StorageConfig
 from greenroom.runtime.demonstrations import load_demonstrations, require_support
 from greenroom.runtime.interrupts import StopRequest
 from greenroom.runtime.ledger import Ledger
@@ -46,6 +47,14 @@ class Assembly(ABC):
     def __init__(self, plan: Plan, stack: contextlib.ExitStack) -> None:
         self.plan, self._stack = plan, stack
         self.config, self.cluster = RunConfig.pick(plan.values), ClusterConfig.pick(plan.values)
+        default = "memory" if plan.population else getattr(plan.agent, "default_storage", "memory")
+        self.storage = StorageConfig.pick(plan.values).with_storage(default)
+        if self.storage.mode != "both" and self.config.actors:
+            raise InputError(f"A run whose mode is {self.storage.mode} is one process. Start more collectors instead.")
+        if self.storage.collector:  # or all would play the same episodes
+            self.config = dataclasses.replace(
+                self.config, seed=seeding.derive(self.config.seed, self.storage.collector)
+            )
         self.source = EnvSource.create(
             plan.code["env"], EnvConfig.pick(plan.values), AtariConfig.pick(plan.values), plan.agent.default_num_envs
         )
@@ -76,6 +85,11 @@ class Assembly(ABC):
         self.lineup = lineup = self.blueprint.lineup()
         self._check_evaluation()
         self.designs = lineup.replay_designs()
+        if self.storage.replay_storage == "disk":
+            shared = plan.home.parents[1] if self.storage.collector else plan.home
+            self.designs = storage.on_disk(self.designs, self.storage, shared)
+            if has_large_images(spec.observations):
+                self.blueprint = dataclasses.replace(self.blueprint, device=self.blueprint.device.fill(prefetch=True))
         self._num_envs, self._streams_per_replay = num_envs, total * spec.players // len(self.designs)
         for design in self.designs.values():
             design.require_streams(self._streams_per_replay)
@@ -86,7 +100,8 @@ class Assembly(ABC):
         config, columns = self.config, evaluate.built_in_columns(self.lineup.spec.players)
         if config.stop_at is not None and not config.eval_episodes:
             raise InputError("stop_at needs evaluations, but eval_episodes is 0.")
-        if config.best_metric not in columns and not (self.blueprint.observers or self.blueprint.evaluators):
+        further = self.blueprint.observers or self.blueprint.evaluators or hasattr(self.blueprint.eval_source, "parts")
+        if config.best_metric not in columns + ["human_normalized"] * bool(self.source.game) and not further:
             raise unknown("best_metric", config.best_metric, columns, "logs/evaluator.csv")
 
     def _check_budget(self, learner: Learner) -> None:
@@ -130,10 +145,11 @@ class Assembly(ABC):
             learners[name].load_state_dict(state)
         return origin.learners or {}
 
-    def _load_demonstrations(self, replay: MixedReplay) -> None:
+    def _load_demonstrations(self, replay: MixedReplay | DiskReplay) -> None:
         source = require_named(DEMONSTRATIONS, self.plan.code[DEMONSTRATIONS])
         load_demonstrations(replay, source, self.lineup.spec, use_legal=self.restricts_moves)
-        replay.require_legal_moves(self.restricts_moves)
+        if isinstance(replay, MixedReplay):
+            replay.require_legal_moves(self.restricts_moves)
 
     def _settle_video(self, obstacle: str | None) -> None:
         if obstacle is not None:
@@ -143,9 +159,9 @@ class Assembly(ABC):
     def settings(self) -> dict[str, Any]:
         """Every value in force."""
         env_config, agent_config = self.source.config.fill(num_envs=self._num_envs), self.lineup.agents[0].config
-        configs = (self.config, env_config, self.source.atari, agent_config, self.tuning, self.cluster)
+        configs = (self.config, env_config, self.source.atari, agent_config, self.tuning, self.storage, self.cluster)
         values = {name: value for config in configs for name, value in config.given().items()}
-        return self.plan.agent_names() | self.plan.code_names() | values
+        return self.plan.agent_names() | self.plan.code_names() | values | {"seed": self.plan.values["seed"]}
 
     def describe(self, env_steps: int) -> dict[str, Any]:
         return describe_policy(

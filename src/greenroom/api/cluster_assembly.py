@@ -13,12 +13,11 @@ import torch
 from greenroom.agents.definition import Compute
 from greenroom.api.assembly import Assembly
 from greenroom.api.plan import Plan
-from greenroom.core import machine, seeding
+from greenroom.core import files, machine, seeding
 from greenroom.core.errors import RunError
 from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.networks.custom import load_weights
-from greenroom.replay import MixedReplay
-from greenroom.runs import files
+from greenroom.replay import DiskReplay, MixedReplay
 from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime import device
 from greenroom.runtime.cluster import session, shipping
@@ -49,7 +48,9 @@ class ClusterAssembly(Assembly):
                 contextlib.closing(self.source.batched(seed=seed, role="actor", limit=1)) as env,
             ):
                 self._restricts_moves = env.reset(seed).legal is not None
-            num_envs = env.num_streams if isinstance(env, GymnasiumVector) else self.source.num_envs
+            num_envs = max(
+                env.num_streams // env.spec.players, 0 if isinstance(env, GymnasiumVector) else self.source.num_envs
+            )
             self._lay_out(env.spec, num_envs)
             for observer in self.blueprint.observers:
                 make_observer(observer, lambda: env.spec)
@@ -69,8 +70,10 @@ class ClusterAssembly(Assembly):
         inherited = self._load_origin(dict.fromkeys(lineup.names, learner))
         parts: dict[str, Any] = {"weights": lineup.network.state_dict(), "inherited": inherited}
         for name, design in self.designs.items():
-            if design.demonstrations and isinstance(replay := design.build(0, capacity=1), MixedReplay):
+            replay = design.build(0, capacity=None if design.disk else 1) if design.demonstrations else None
+            if isinstance(replay, MixedReplay | DiskReplay):
                 self._load_demonstrations(replay)
+            if isinstance(replay, MixedReplay):
                 parts.setdefault("demonstrations", {})[name] = replay.demonstrations_state()
         self._initial = parts
         self._launch(parts)

@@ -103,6 +103,7 @@ def evaluate(
     seed: int = 0,
     video: str | os.PathLike[str] | None = None,
     render: bool = False,
+    min_steps: int = 0,
     max_steps: int | None = None,
     network: Any = None,
     agent: Any = None,
@@ -110,6 +111,7 @@ def evaluate(
 ) -> EvalResult:
     """Plays a run's "best" or "latest" snapshot. `video` films one more episode to an MP4 file.
 
+    Whole episodes go on until they have `min_steps` together. Several tasks each get the same number.
     This imports the code that the run names. What was passed from Python must be passed again.
     """
     if video is not None and Path(video).suffix.lower() != ".mp4":
@@ -125,7 +127,8 @@ def evaluate(
             except OSError as error:
                 raise InputError(f"Cannot write {video}: {error.strerror}.") from None
         if not render:
-            return playback.result(evaluation.judge(envs, policy, observers=observers, **options))
+            least = check("min_steps", min_steps, Natural)
+            return playback.result(evaluation.judge(envs, policy, observers=observers, min_steps=least, **options))
         shown = playback.enter_context(evaluation.open_for_rendering(source, options["seed"]))
         screen = playback.enter_context(window(source.frame_rate(shown)))
         return playback.result(evaluation.watch(shown, policy, screen, observers=observers, **options))

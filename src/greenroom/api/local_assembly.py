@@ -8,10 +8,15 @@ from typing import Any
 from greenroom.api.assembly import Assembly
 from greenroom.api.plan import Plan
 from greenroom.core import machine, seeding
+from greenroom.core.errors import InputError
+from greenroom.core.sealed import REPLAY
 from greenroom.networks.custom import load_weights
+from greenroom.replay import DiskReplay, MixedReplay
 from greenroom.runs import trees
+from greenroom.runs.folder import RunFolder
 from greenroom.runs.snapshots import Snapshot
-from greenroom.runtime import device
+from greenroom.runtime import apart, device
+from greenroom.runtime.clocked import Clocked
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.interrupts import StopRequest
 from greenroom.runtime.learn import Learning
@@ -39,12 +44,24 @@ class LocalAssembly(Assembly):
             design.require_limiter()
             replays[name] = design.build(blueprint.seed("replay") + i)
         lineup.make_networks(compute)
-        learnings = {}
-        for name, learner in blueprint.learners(lineup, compute).items():
+        mode, learnings = self.storage.mode, {}
+        if mode != "both" and env.spec.players > 1:
+            raise InputError(f"The mode {mode} is for tasks with one player, and this game has {env.spec.players}.")
+        for name, learner in blueprint.learners(lineup, compute).items() if mode != "collect" else ():
             learnings[name] = Learning(name, learner, replays[name], compute.device, tuning.prefetch)
             stack.callback(learnings[name].feed.close)
-        sink, seed = lineup.sink([replay.add for replay in replays.values()]), blueprint.seed("collector")
-        collector = Collector(env, lineup.policy("train"), sink, seed=seed, observers=blueprint.observers)
+        self._disks = [replay for replay in replays.values() if isinstance(replay, DiskReplay)]
+        policy, sink = lineup.policy("train"), lineup.sink([replay.add for replay in replays.values()])
+        if mode == "collect":  # one that joins late explores as the run does by then
+            self._follower = follower = apart.Follower(RunFolder(plan.home.parents[1]), lineup)
+            policy = Clocked(policy, lambda steps: max(steps, follower.learner_steps))
+            follower.refresh()
+        collector: Collector | apart.Pacer
+        if mode == "learn":
+            restricts_moves = env.reset(0).legal is not None
+            collector = apart.Pacer(self._disks[0], learnings["main"].round_size, restricts_moves=restricts_moves)
+        else:
+            collector = Collector(env, policy, sink, seed=blueprint.seed("collector"), observers=blueprint.observers)
         self.progress = self.program = Program(collector, replays, learnings)
         self._evaluator = blueprint.evaluator(lineup, stack)
         self._settle_video(self._evaluator.obstacle_to_video())
@@ -54,19 +71,39 @@ class LocalAssembly(Assembly):
         return self.program.collector.restricts_moves
 
     def start_afresh(self) -> None:
-        self._check_budget(self.program.learnings[self.lineup.names[0]].learner)
+        if self.storage.mode == "both" and not any(disk.size for disk in self._disks):
+            self._check_budget(self.program.learnings[self.lineup.names[0]].learner)
         self._load_origin({name: learning.learner for name, learning in self.program.learnings.items()})
         self.program.collector.start()
         # An environment's state may hold something that cannot be saved: better to learn that now.
         trees.split(self.program.collector.state_dict(), lambda _: "")
-        for replay in self.program.replays.mixed().values():
-            self._load_demonstrations(replay)
+        for replay in self.program.replays.values():
+            if self.blueprint.budget.demonstrations and isinstance(replay, MixedReplay | DiskReplay):
+                self._load_demonstrations(replay)
 
     def start_from(self, load: Callable[..., dict[str, Any]]) -> None:
-        self.program.load_parts(load())  # only now, when replay has judged its room
+        parts = load()  # only now, when replay has judged its room
+        if self.storage.mode == "collect":
+            parts["collector"]["rows"] = None  # those episodes were handed in, or lost with the process
+            parts.pop(REPLAY, None)
+        self.program.load_parts(parts)
 
     def run(self, ledger: Ledger, stop: StopRequest) -> dict[str, Any]:
-        return LocalRunner(self.program, self._evaluator, ledger, stop).run()
+        mode, tasks = self.storage.mode, list[Callable[[], Any]]()
+        if mode == "collect":
+            tasks = [self._disks[0].flush, self._follower.refresh]
+            tasks += [] if self.config.steps or self.config.episodes else [self._follower.stop_with_learner]
+        elif self._disks:  # collectors may join any run whose replay is on disk
+            collectors = ledger.folder.collectors
+            tasks = [lambda: collectors.exists() and ledger.save_latest(self.lineup.network.state_dict())]
+        chores = apart.every(self.storage.sync_seconds, *tasks)
+        closing = self._hand_in if mode == "collect" else lambda: None
+        return LocalRunner(self.program, self._evaluator, ledger, stop, chores=chores, closing=closing).run()
+
+    def _hand_in(self) -> None:
+        """A collector may never come back, so its open episodes go to the learner as truncations."""
+        self._disks[0].cut()
+        self._disks[0].flush()
 
     def film(self, path: Path, snapshot: Snapshot, stop: StopRequest) -> None:
         """Borrows the live network, which may be the user's own module, and gives it its weights back."""

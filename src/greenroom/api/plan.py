@@ -20,7 +20,7 @@ from greenroom.population.config import NAME as POPULATION
 from greenroom.population.config import PRESETS as POPULATION_PRESETS
 from greenroom.runs import config_file, episode_files
 from greenroom.runtime.cluster.config import ClusterConfig
-from greenroom.runtime.config import DeviceConfig, RunConfig
+from greenroom.runtime.config import DeviceConfig, RunConfig, StorageConfig
 
 log = logging.getLogger("greenroom")
 
@@ -31,7 +31,7 @@ MEMBER_AGENT = "member_agent"
 
 
 def setting_classes(agent: type[Agent], population: bool = False) -> list[type[Settings]]:
-    classes = [RunConfig, EnvConfig, AtariConfig, DeviceConfig, ClusterConfig, agent.config_type]
+    classes = [RunConfig, EnvConfig, AtariConfig, DeviceConfig, StorageConfig, ClusterConfig, agent.config_type]
     return [*classes, PopulationConfig] if population else classes
 
 
@@ -95,6 +95,7 @@ class Plan:
     values: dict[str, Any]
     code: dict[str, Any]
     population: bool = False  # then `agent` is that of its members
+    home: Path = Path()  # the run folder
 
     @classmethod
     def create(cls, agent: Any, given: Mapping[str, Any], *, afresh: bool = True) -> "Plan":
@@ -153,7 +154,7 @@ class Plan:
 
     def code_names(self) -> dict[str, Any]:
         return {
-            key: [code.name_of(each) for each in value] if key in PLUG_INS else code.name_of(value)
+            key: [code.name_of(each) for each in value] if _is_list(key, value) else code.name_of(value)
             for key, value in self.code.items()
         }
 
@@ -164,7 +165,9 @@ class Plan:
     def require_resumable(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         """Refuses a change that would make the saved networks or replay mean something else."""
         fixed = [name for part in setting_classes(self.agent, self.population) for name in part.names("fixed")]
-        names = (before["env"], after["env"])
+        names = [
+            name for each in (before["env"], after["env"]) for name in (each if isinstance(each, list) else [each])
+        ]
         if not all(name == code.UNNAMED or code.is_code(name) for name in names):  # code may have moved
             fixed.insert(0, "env")
         before, after = ({DEMONSTRATIONS: None, **each} for each in (before, after))
@@ -174,6 +177,10 @@ class Plan:
                     f"{name} cannot change when a run resumes: it is {before[name]!r}, not {after[name]!r}. Start "
                     "a new run instead, with --init-from to keep the weights."
                 )
+
+
+def _is_list(key: str, value: Any) -> bool:
+    return key in (*PLUG_INS, *ENVIRONMENTS) and isinstance(value, list | tuple)
 
 
 def _is_absent(value: Any) -> bool:
@@ -207,7 +214,8 @@ def _without_unnamed(user_code: dict[str, Any]) -> dict[str, Any]:
             if len(user_code[key]) < len(value):
                 log.warning("Going on without the %s that were Python objects. To keep them, pass them again.", key)
         elif key != DEMONSTRATIONS:  # checkpoints hold those
-            require_named(key, value)
+            for each in value if _is_list(key, value) else [value]:
+                require_named(key, each)
     return user_code
 
 

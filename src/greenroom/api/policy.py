@@ -44,7 +44,7 @@ def describe_policy(
     environment = None
     if source is not None:
         preprocessing = {name: getattr(source.config, name) for name in _PREPROCESSING} | source.atari.given()
-        environment = {"env": code.name_of(source.env)} | preprocessing
+        environment = {"env": source.portable_name()} | preprocessing
         environment["env_kwargs"] = literals.storable(source.config.env_kwargs)
     description = {
         "agent": agent_name,
@@ -62,7 +62,7 @@ def describe_policy(
 def saved_source(description: dict[str, Any], env: Any = None) -> EnvSource:
     """The snapshot's environment, or `env` with the same preprocessing. Building it may import code."""
     saved = description["environment"] or {"env": code.UNNAMED}
-    if env is None and saved["env"] == code.UNNAMED:
+    if env is None and code.UNNAMED in np.ravel(saved["env"]):
         raise InputError("This policy's environment was a Python object, which is not saved. Give it as env.")
     source = EnvSource(saved["env"], EnvConfig.pick(saved), AtariConfig.pick(saved))
     return source.for_evaluation(saved["env"] if env is None else env)
@@ -157,6 +157,8 @@ class TrainedPolicy:
     def _require_gaussian(self, needed_by: str) -> None:
         if not is_continuous(self.spec.actions):
             raise InputError(f"{needed_by} is for policies with continuous actions, and this one's are discrete.")
+        if self._stream.policy.reads_reward:
+            raise InputError(f"{needed_by} is for policies without a memory. Use act.")
 
     @functools.cached_property
     def _sampling(self) -> Stream:
@@ -179,9 +181,13 @@ class TrainedPolicy:
         self._require_gaussian("module")
         return copy.deepcopy(self._lineup.network).requires_grad_(False)
 
-    def make_env(self, seed: int | None = None, render: bool = False) -> Environment:
-        """The environment that this policy was evaluated on, preprocessed in the same way."""
+    def make_env(self, seed: int | None = None, render: bool = False, task: int = 0) -> Environment:
+        """The environment that this policy was evaluated on, preprocessed in the same way; of several, `task`."""
         source = self._source or saved_source(self._description)
+        tasks = getattr(source, "parts", [source])
+        if task not in range(len(tasks)):
+            raise InputError(f"task must be one of {list(range(len(tasks)))}.")
+        source = tasks[task]
         if self._source is None and ":" in source.env:
             raise InputError(
                 f"This policy's environment needs {source.env} to be imported, which a loaded policy never does. "

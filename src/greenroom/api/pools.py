@@ -10,14 +10,13 @@ import filelock
 
 from greenroom.agents.dqn.config import DQNConfig
 from greenroom.api.plan import DEMONSTRATIONS, Plan
-from greenroom.core import code
+from greenroom.core import code, files
 from greenroom.core.errors import InputError, unknown
 from greenroom.networks.optimizers import takes_rate
 from greenroom.population import drawing, evolution, pool_file
 from greenroom.population.config import PopulationConfig
 from greenroom.population.recipe import Recipe
 from greenroom.population.selection import Rule
-from greenroom.runs import files
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.config import RunConfig
 from greenroom.runtime.pool.member import lineup_for

@@ -44,6 +44,8 @@ class PopulationAssembly(Assembly):
         self._asked = self.config
         population = pools.counted(PopulationConfig.pick(plan.values).with_defaults())
         pools.refuse_unsupported(plan, self.config, population)
+        if self.storage.replay_storage == "disk":
+            raise InputError("A population keeps its replays in memory, and collects and learns in one run.")
         stack.enter_context(seeding.isolated(seeding.derive(self.config.seed, "globals")))
         self._env = env = self.source.batched(seed=seeding.derive(self.config.seed, "env"), role="actor")
         self._restricts_moves = env.reset(0).legal is not None

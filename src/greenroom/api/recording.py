@@ -79,6 +79,8 @@ def record(
         _require_one_player(playback.lineup.spec)
         observers = [lambda: _Recorder(lambda episode: save_episodes([episode], out))]
         envs = playback.environments(limit=1)  # streams that finish early would record episodes that do not count
+        if hasattr(envs, "tasks"):
+            raise InputError("This run has several tasks. Name the one to record, as env.")
         options = dict(playback.options)
         options["seed"] = seeding.derive(options["seed"], next_number(out))  # not those that are there already
         return playback.result(evaluation.play(envs, playback.policy, observers=observers, **options))

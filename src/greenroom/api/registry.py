@@ -3,6 +3,7 @@
 from typing import Any
 
 from greenroom.agents.agent57.agent import Agent57Agent
+from greenroom.agents.amago.agent import AMAGOAgent
 from greenroom.agents.definition import Agent
 from greenroom.agents.dmpo.agent import DMPOAgent
 from greenroom.agents.dqn.agent import DQNAgent
@@ -13,7 +14,7 @@ from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import require_methods
 
 BUILT_IN: dict[str, type[Agent]] = {
-    agent.name: agent for agent in (DQNAgent, R2D2Agent, IMPALAAgent, DMPOAgent, Agent57Agent)
+    agent.name: agent for agent in (DQNAgent, R2D2Agent, IMPALAAgent, DMPOAgent, Agent57Agent, AMAGOAgent)
 }
 
 

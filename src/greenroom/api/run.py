@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.api.assembly import Assembly
+from greenroom.core import files
 from greenroom.core.errors import RunError
 from greenroom.core.spec_json import spec_to_json
-from greenroom.runs import files, snapshots
+from greenroom.runs import snapshots
 from greenroom.runs.curves import draw_curves
 from greenroom.runs.folder import RunFolder
 from greenroom.runs.logs import RunLogs
@@ -61,7 +62,7 @@ class Run:
         if stop.signal is not None:
             saved = "with a checkpoint" if summary["checkpoint"] == summary["env_steps"] else "without a new checkpoint"
             log.warning("Stopped %s. To continue: %s", saved, folder.command("resume"))
-        elif not summary["updates"]:
+        elif not summary["updates"] and assembly.storage.mode != "collect":
             log.warning("The run ended before its first update, so nothing was learned. Give it a larger budget.")
         return TrainResult(
             dir=folder.path,

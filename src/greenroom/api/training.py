@@ -1,6 +1,7 @@
 """`train` and `resume`."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -10,16 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from greenroom.api import storage
 from greenroom.api.assembly import Assembly
 from greenroom.api.local_assembly import LocalAssembly
 from greenroom.api.plan import Plan, layered
 from greenroom.api.population_assembly import PopulationAssembly
 from greenroom.api.run import Run, TrainResult
+from greenroom.core import files
 from greenroom.core.errors import InputError, import_extra
 from greenroom.core.settings import AUTO, Natural, Settings, check
 from greenroom.core.spec_json import spec_from_json
 from greenroom.core.specs import require_compatible
-from greenroom.runs import config_file, files
+from greenroom.runs import config_file
 from greenroom.runs.folder import RunFolder
 from greenroom.runs.snapshots import SnapshotKeeper
 from greenroom.runtime import device
@@ -88,6 +91,12 @@ def open_run(
     given = layered(config, layered(agent, given) if isinstance(agent, Settings) else given)
     in_file = given.pop("dir", None)
     dir = in_file if dir is None else dir
+    if given.get("mode") == "collect":
+        if dir is None:
+            raise InputError("A collector needs the --dir that it shares with its learner.")
+        if resume and not given.get("collector"):
+            raise InputError("To resume a collector, give its name as --collector.")
+        dir, given = storage.as_collector(Path(dir), given)
     if resume and dir is None:
         raise InputError("--resume needs the --dir of the run to continue.")
     if resume and dir is not None and RunFolder(Path(dir)).holds_run():
@@ -98,6 +107,7 @@ def open_run(
 
 def _default_dir(plan: Plan) -> Path:
     env = plan.code["env"]
+    env = f"{len(env)}-tasks" if isinstance(env, list | tuple) else env
     label = re.sub(r"[^\w.-]+", "-", env.rpartition(":")[2] if isinstance(env, str) else "custom")
     stem = (
         f"runs/{plan.title.replace(' ', '-')}-{label[:60]}-seed{plan.values['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -105,7 +115,8 @@ def _default_dir(plan: Plan) -> Path:
     return next(path for n in range(1000) if not (path := Path(f"{stem}-{n}" if n else stem)).exists())
 
 
-def _assemble(plan: Plan, stack: contextlib.ExitStack, address: str | None) -> Assembly:
+def _assemble(plan: Plan, folder: RunFolder, stack: contextlib.ExitStack, address: str | None) -> Assembly:
+    plan = dataclasses.replace(plan, home=folder.path.absolute())
     if plan.values["actors"]:
         import_extra("ray", "ray", "Training with actors")
     elif address is not None:
@@ -128,7 +139,7 @@ def _keeper(folder: RunFolder, assembly: Assembly) -> SnapshotKeeper:
 def _open_new(folder: RunFolder, plan: Plan, address: str | None) -> Iterator[Run]:
     folder.require_vacant()
     with contextlib.ExitStack() as stack:
-        assembly = _assemble(plan, stack, address)
+        assembly = _assemble(plan, folder, stack, address)
         assembly.start_afresh()
         stack.enter_context(folder.locked())
         folder.require_vacant()  # another process may have been quicker
@@ -147,6 +158,8 @@ def _reopen(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> I
     with contextlib.ExitStack() as stack:
         stack.enter_context(folder.locked())
         record, saved, address = folder.read_record(), config_file.read(folder.config), changes.pop("address", None)
+        if (changes.get("mode", saved.get("mode")) == "collect") != (saved.get("mode") == "collect"):
+            raise InputError("A collector cannot become a learner, nor a learner a collector. Use `train --mode`.")
         plan = _plan_for_resume(saved, changes, record)
         number, state, env_steps = _pick_checkpoint(folder, number), None, 0
         if number is not None:
@@ -158,7 +171,7 @@ def _reopen(folder: RunFolder, number: int | None, changes: dict[str, Any]) -> I
         if steps is not None and steps < env_steps and steps != saved.get("steps"):
             raise InputError(f"steps={steps:,} is the run's total, and it has taken {env_steps:,} already.")
 
-        assembly = _assemble(plan, stack, address)
+        assembly = _assemble(plan, folder, stack, address)
         keeper = _keeper(folder, assembly)
         if state and number is not None:
             require_compatible(assembly.lineup.spec, spec_from_json(state["spec"]), assembly.source.name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Agent
-from greenroom.api import evaluation, recording, training
+from greenroom.api import evaluation, recording, storage, training
 from greenroom.api.plan import MEMBER_AGENT, is_population, layered, presets_of, setting_classes, with_preset
 from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.cli.flags import Parser, add_settings, flag
@@ -17,7 +17,7 @@ from greenroom.core import code
 from greenroom.core.errors import InputError
 from greenroom.runs import config_file
 from greenroom.runs.folder import RunFolder
-from greenroom.runs.loggers import show
+from greenroom.runs.loggers import printable, show
 
 _IMPORTS = "This imports the code that the run names, so use it on folders that you trust."
 _ENV = (
@@ -27,12 +27,22 @@ _ENV = (
 
 
 def _add_run_flags(parser: Parser, agent: type[Agent], population: bool) -> None:
-    parser.add_argument("--env", nargs="+", action="extend", help=_ENV)
-    parser.add_argument("--eval-env", metavar="ENV", help="evaluate on this one instead")
+    parser.add_argument("--env", nargs="+", action="extend", help=f"{_ENV}; several are tasks of one run")
+    parser.add_argument("--eval-env", nargs="+", metavar="ENV", help="evaluate on these instead")
     parser.add_argument("--config", metavar="FILE.toml", help="settings; flags win over them")
     parser.add_argument("--address", metavar="HOST:PORT", help="join this Ray cluster (default: RAY_ADDRESS, or none)")
-    parser.add_argument("--demonstrations", metavar="PATH", help="episode files or a Minari data set (dqn, r2d2)")
-    titles = ("the run", "the environment", "Atari", "the machine (tuned if left out)", "with --actors", agent.name)
+    parser.add_argument(
+        "--demonstrations", metavar="PATH", help="episode files or a Minari data set (dqn, r2d2, amago)"
+    )
+    titles = (
+        "the run",
+        "the environment",
+        "Atari",
+        "the machine (tuned if left out)",
+        "replay on disk",
+        "with --actors",
+        agent.name,
+    )
     if population:
         text = "of the members (default: dqn)"
         parser.add_argument("--agent", "--member-agent", dest=MEMBER_AGENT, metavar="AGENT", help=text)
@@ -48,9 +58,7 @@ def _add_run_flags(parser: Parser, agent: type[Agent], population: bool) -> None
 
 def _read_run_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:
     values = parser.read(arguments)
-    if len(values.get("env", ())) == 1:
-        [values["env"]] = values["env"]
-    return values
+    return values | {name: values[name][0] for name in ("env", "eval_env") if len(values.get(name, ())) == 1}
 
 
 def _subject(arguments: list[str], kind: str, example: str) -> str | None:
@@ -162,6 +170,9 @@ def _play(function: Callable[..., evaluation.EvalResult], values: dict[str, Any]
     for number, seat in enumerate(result.seats):
         rates = f"wins {seat['win_rate']:.1%}, loses {seat['loss_rate']:.1%}"
         print(f"  Seat {number} against random play: mean return {show(seat['return_mean'])}, {rates}.")
+    for column, value in result.metrics.items():
+        if column.endswith(("/return_mean", "human_normalized", "human_normalized_median")):
+            print(f"  {printable(column)}: {show(value)}")
     if "out" in values:
         print(f"To learn from them: --demonstrations {shlex.quote(values['out'])}")
 
@@ -178,3 +189,10 @@ def record(arguments: list[str]) -> None:
     parser = _playback_parser("record", "Write a trained policy's episodes, for use as demonstrations.")
     parser.add_argument("--out", metavar="FOLDER", required=True, help="episodes are added to any that are there")
     _play(recording.record, parser.read(arguments))
+
+
+def delete_replay(arguments: list[str]) -> None:
+    parser = Parser("greenroom delete-replay", "Delete the trajectory files of a replay on disk.")
+    parser.add_argument("dir", metavar="DIR", help="a run folder, or its replay_dir")
+    parser.add_argument("--protected", action="store_true", help="delete the demonstrations too")
+    print(f"Deleted {storage.delete_replay(**parser.read(arguments)):,} files.")

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 import greenroom
 from greenroom.core.errors import InputError, RunError, unknown
 
-_COMMANDS = {"train": "train", "resume": "resume", "eval": "evaluate", "record": "record", "launch": "launch"}
+_COMMANDS = {
+    "train": "train",
+    "resume": "resume",
+    "eval": "evaluate",
+    "record": "record",
+    "launch": "launch",
+    "delete-replay": "delete_replay",
+}
 _HELP = """\
 usage: greenroom COMMAND ...
 
@@ -19,9 +26,10 @@ commands:
   resume DIR              continue a run from its last checkpoint
   eval DIR                play a trained policy
   record DIR --out FOLDER write its episodes, for use as demonstrations
+  delete-replay DIR       free the disk that its replay takes
   launch slurm|vertex     submit a run with --actors N as a job of several nodes
 
-agents: dqn, r2d2, impala, dmpo, agent57; or population, for a pool of any of them
+agents: dqn, r2d2, impala, dmpo, agent57, amago; or population, for a pool of any of them
 
 `greenroom COMMAND --help` lists a command's settings, and `greenroom --version` prints the version.
 Exit status: 0 done, 1 failure, 2 bad input, 130 or 143 stopped by SIGINT or SIGTERM."""

@@ -24,6 +24,8 @@ EVALUATORS = "evaluator."
 
 
 class BatchedEnvironment(Protocol):
+    """One of several tasks names them in `tasks`, and one of Atari games in `games`. Stream s plays number s % n."""
+
     spec: EnvironmentSpec
     num_streams: int
 

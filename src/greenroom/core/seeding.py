@@ -40,6 +40,20 @@ def restore_globals(state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
+def torch_seeded(seed: int, device: Any) -> Iterator[None]:
+    """As `isolated`, for the generator of one device, and cheap enough for every update."""
+    torch = sys.modules["torch"]
+    index = None if device.type == "cpu" else device.index or torch.cuda.current_device()
+    generator = torch.default_generator if index is None else torch.cuda.default_generators[index]
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+@contextlib.contextmanager
 def isolated(seed: int) -> Iterator[None]:
     """Seeds the global generators for a block, and leaves no trace in them afterwards."""
     before = global_state()

@@ -145,14 +145,16 @@ def describe(spec: Nest) -> str:
     return ", ".join(f"{nest.label('', path)} {leaf(array)}".strip() for path, array in labelled)
 
 
-def require_compatible(found: EnvironmentSpec, expected: EnvironmentSpec, subject: str) -> None:
+def require_compatible(
+    found: EnvironmentSpec, expected: EnvironmentSpec, subject: str, other: str = "the policy is made for"
+) -> None:
     if found.players != expected.players:
-        raise InputError(f"{subject} has {found.players} players, but the policy is made for {expected.players}.")
+        raise InputError(f"{subject} has {found.players} players, but {other} {expected.players}.")
     for field in ("observations", "actions"):
         has, needs = describe(getattr(found, field)), describe(getattr(expected, field))
         if has != needs:
-            raise InputError(f"{subject} has {field} ({has}), but the policy is made for ({needs}).")
+            raise InputError(f"{subject} has {field} ({has}), but {other} ({needs}).")
     bounds = [action_bounds(each.actions) for each in (found, expected)]
     if bounds[0] is not None and bounds[1] is not None and not np.allclose(bounds[0], bounds[1]):
         has, needs = (f"{each.actions.minimum} to {each.actions.maximum}" for each in (found, expected))
-        raise InputError(f"{subject} has actions from {has}, but the policy is made for {needs}.")
+        raise InputError(f"{subject} has actions from {has}, but {other} {needs}.")

@@ -78,7 +78,7 @@ class AtariEnvironments:
     """Episodes are whole games and rewards are unclipped, whatever the protocol."""
 
     def __init__(self, game: str, config: AtariConfig, *, num_streams: int, render: bool = False) -> None:
-        self.num_streams = num_streams
+        self.num_streams, self.games = num_streams, [game]
         self._life_discount = config.atari_life_loss == "discount"
         options: dict[str, Any] = {
             "frameskip": config.atari_frame_skip,

@@ -131,6 +131,46 @@ class Cue(Diagnostic):
         return {0: self.state["cue"], self._delay: 3}.get(self.state["t"], 2)
 
 
+class TMaze(Diagnostic):
+    """Shows a cue, and pays 1 if the last of `length` + 1 moves turns that way at the corridor's end (Ni et al. 2023).
+
+    The moves are right, up, left and down. Before the last, any but right costs 1 / `length`.
+    """
+
+    observation_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Discrete(4)
+
+    def __init__(self, length: int = 10) -> None:
+        self._length = length
+
+    def start(self) -> dict[str, int]:
+        return {"cue": 2 * int(self.np_random.integers(2)) - 1, "x": 0, "y": 0}
+
+    def advance(self, action: int) -> Outcome:
+        state = self.state
+        if state["x"] == self._length:
+            state["y"] = (0, 1, 0, -1)[action]
+        else:
+            state["x"] = max(0, state["x"] + (1, 0, -1, 0)[action])
+        if state["t"] == self._length:
+            return float(state["y"] == state["cue"]), True
+        return -(action != 0) / self._length, False
+
+    def observe(self) -> np.ndarray:
+        state = self.state
+        return np.array([state["x"] == self._length, state["y"] if state["t"] else state["cue"]], np.float32)
+
+
+class TwoArms(Diagnostic):
+    """One of two arms pays 1, and which is drawn anew for each episode of 10 pulls. The best mean return is 9.5."""
+
+    def start(self) -> dict[str, int]:
+        return {"arm": int(self.np_random.integers(2))}
+
+    def advance(self, action: int) -> Outcome:
+        return float(action == self.state["arm"]), self.state["t"] == 9
+
+
 class Chain(Diagnostic):
     """Pays 1 after `length` right moves in a row. A wrong one ends the episode."""
 
@@ -254,7 +294,19 @@ def _continuous(task: str, **options: Any) -> Continuous:
 
 
 def register() -> None:
-    for task in (Value, TimeLimit, Discount, LegalMoves, Catch, Cue, Chain, DiscoMaze, CartPoleNoVelocity):
+    for task in (
+        Value,
+        TimeLimit,
+        Discount,
+        LegalMoves,
+        Catch,
+        Cue,
+        TMaze,
+        TwoArms,
+        Chain,
+        DiscoMaze,
+        CartPoleNoVelocity,
+    ):
         limit = {TimeLimit: 5, DiscoMaze: 100, CartPoleNoVelocity: 500}.get(task)
         gym.register(f"greenroom/{task.__name__}-v0", f"{__name__}:{task.__name__}", max_episode_steps=limit)
         if task in (Value, TimeLimit, Discount, Catch):

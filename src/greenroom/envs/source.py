@@ -1,7 +1,9 @@
 """Builds environments from whatever names one: an id, code, a factory or an object."""
 
+import contextlib
 import copy
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.gymnasium_vector import GymnasiumVector
 from greenroom.envs.serial import SerialEnvironments
 from greenroom.envs.single import DmEnvAdapter, Environment, FirstStream, GymnasiumAdapter
+from greenroom.envs.tasks import TaskEnvironments
 from greenroom.envs.workers import WorkerEnvironments
 
 diagnostics.register()
@@ -46,7 +49,7 @@ class EnvSource:
     def create(cls, env: Any, config: EnvConfig, protocol: AtariConfig, default_num_envs: int = 1) -> "EnvSource":
         """A source with every setting filled in but `num_envs`, which a vector environment decides itself."""
         if isinstance(env, list | tuple):
-            raise InputError(f"One run trains on one environment, but {len(env)} were given.")
+            return Tasks.of(env, config, protocol, default_num_envs)
         source = cls(env, config, protocol)
         if source.game is None:
             if protocol.given():
@@ -84,8 +87,9 @@ class EnvSource:
         """Another environment under the same protocol and arguments; this one if `env` is None."""
         if env is None:
             return self
-        protocol = self.atari if dataclasses.replace(self, env=env).game else AtariConfig()
-        if protocol.given() and (sticky := atari.stickiness(env)) != atari.stickiness(self.env):
+        ours, theirs = (each[0] if isinstance(each, list | tuple) and each else each for each in (self.env, env))
+        protocol = self.atari if EnvSource(theirs, self.config, self.atari).game else AtariConfig()
+        if protocol.given() and (sticky := atari.stickiness(theirs)) != atari.stickiness(ours):
             protocol = dataclasses.replace(protocol, atari_sticky_probability=sticky)  # the id's reason to exist
         return dataclasses.replace(
             EnvSource.create(env, self.config, protocol, self.default_num_envs), _in_use=self._in_use
@@ -111,6 +115,9 @@ class EnvSource:
         registered = ids.registered(self.env) if isinstance(self.env, str) else None
         declared = self.config.env_kwargs.get("max_episode_steps", registered and registered.max_episode_steps)
         return self.config.max_episode_steps or declared
+
+    def portable_name(self) -> str | list[str]:
+        return code.name_of(self.env)
 
     def frame_rate(self, env: Environment) -> float:
         """Agent steps per second of real time, or fewer for a task that is too quick to watch."""
@@ -225,3 +232,58 @@ class EnvSource:
             raise InputError(f"{self.name} gave a {type(env).__name__}, not a Gymnasium or dm_env environment.")
         limit = config.max_episode_steps
         return adapter(env, name=self.name, seed=seed, max_episode_steps=limit, action_mask=config.action_mask)
+
+
+@dataclass(frozen=True)
+class Tasks(EnvSource):
+    """Several, under the same settings. Where one environment is asked for, it is the first task's."""
+
+    parts: tuple[EnvSource, ...] = ()
+
+    @classmethod
+    def of(cls, envs: Sequence[Any], config: EnvConfig, protocol: AtariConfig, default_num_envs: int) -> EnvSource:
+        if not envs:
+            raise InputError("The list of environments is empty.")
+        if len(envs) == 1:
+            return EnvSource.create(envs[0], config, protocol, default_num_envs)
+        if EnvSource(envs[0], config, protocol).game:  # the games' own sets of actions differ
+            protocol = atari.with_protocol(protocol.fill(atari_full_actions=True), envs[0])
+        parts = tuple(EnvSource.create(env, config, protocol, default_num_envs) for env in envs)
+        count = -(-max(part.default_num_envs for part in parts) // len(envs)) * len(envs)
+        return cls(list(envs), parts[0].config, parts[0].atari, count, parts=parts)
+
+    @property
+    def name(self) -> str:
+        return ", ".join(part.name for part in self.parts)
+
+    @property
+    def episode_limit(self) -> int | None:
+        limits = [part.episode_limit for part in self.parts]
+        return max(filter(None, limits)) if all(limits) else None
+
+    def portable_name(self) -> list[str]:
+        return [code.name_of(env) for env in self.env]
+
+    def frame_rate(self, env: Environment) -> float:
+        return self.parts[0].frame_rate(env)
+
+    def single(self, *, seed: int | None, role: str, render: bool = False, share: bool = False) -> Environment:
+        return self.parts[0].single(seed=seed, role=role, render=render, share=share)
+
+    def batched(self, *, seed: int, role: str, limit: int | None = None) -> BatchedEnvironment:
+        """Never fewer than one of each."""
+        tasks = len(self.parts)
+        if self.num_envs % tasks and role == "actor":
+            raise InputError(f"num_envs={self.num_envs} cannot be shared equally among {tasks} tasks. Give a multiple.")
+        each = -(-min(self.num_envs, limit or self.num_envs) // tasks)
+        names = [(part.game or part.name.rpartition(":")[2]).replace("/", "-") for part in self.parts]
+        names = [f"{name}-{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+        with contextlib.ExitStack() as on_failure:
+            envs = []
+            for name, part in zip(names, self.parts, strict=True):
+                share = dataclasses.replace(part, config=dataclasses.replace(self.config, num_envs=each))
+                envs.append(share.batched(seed=seeding.derive(seed, name), role=role))
+                on_failure.callback(envs[-1].close)
+            joined = TaskEnvironments(envs, names, [part.game for part in self.parts])
+            on_failure.pop_all()
+        return joined

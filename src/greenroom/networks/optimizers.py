@@ -128,6 +128,12 @@ class GradientStep:
         loss.backward()
 
     @torch.no_grad()
+    def decay_weights(self, decay: float) -> None:
+        """As AdamW does."""
+        if decay:
+            torch._foreach_mul_(list[Tensor](self._parameters), 1 - self.learning_rate * decay)
+
+    @torch.no_grad()
     def parameter_norm(self) -> Tensor:
         return _global_norm(list(self._parameters))
 

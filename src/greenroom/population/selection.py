@@ -106,6 +106,6 @@ class Rule:
             return str(self.member)
         epsilon = linear(1.0, 0.01, rounds, config.epsilon_decay_selection) * ("epsilon" in self.words)
         if self.kind in ("random", "default") or rng.random() < epsilon:
-            return names[rng.integers(len(names))]
+            return names[int(rng.integers(len(names)))]
         values = self.values(names, window, trials, config)
-        return names[rng.choice(len(names), p=softmax(values)) if "softmax" in self.words else np.argmax(values)]
+        return names[int(rng.choice(len(names), p=softmax(values)) if "softmax" in self.words else np.argmax(values))]

@@ -7,7 +7,9 @@ from typing import Any
 
 from greenroom.core.errors import InputError
 from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay.base import BaseReplay
 from greenroom.replay.blocks import Encoder
+from greenroom.replay.disk.replay import DiskOptions, DiskReplay
 from greenroom.replay.layout import Windows
 from greenroom.replay.limiter import RateLimiter
 from greenroom.replay.mixed import MixedReplay
@@ -24,6 +26,7 @@ class ReplayDesign:
     limiter: RateLimiter
     demonstrations: bool = False
     demonstration_ratio: float | None = None
+    disk: DiskOptions | None = None
 
     def __post_init__(self) -> None:
         if self.limiter.min_size > self.capacity:
@@ -32,8 +35,18 @@ class ReplayDesign:
                 f"max_replay_size={self.capacity:,}. Lower the first or raise the second."
             )
 
-    def build(self, seed: int, capacity: int | None = None, peers: int = 1) -> Replay:
+        if self.disk and (self.selector.consumes or self.selector.exponent is not None):
+            way_out = "IMPALA's queue stays in memory" if self.selector.consumes else "turn prioritized off"
+            raise InputError(f"Replay on disk is sampled uniformly and many times, so {way_out}.")
+        if self.disk and self.demonstrations and not self.windows.slides:
+            raise InputError("This agent keeps its demonstrations in memory, so set replay_storage to memory.")
+
+    def build(self, seed: int, capacity: int | None = None, peers: int = 1) -> BaseReplay:
         options: dict[str, Any] = {"capacity": capacity or self.capacity, "windows": self.windows, "seed": seed}
+        if self.disk:
+            return DiskReplay(self.spec, limiter=copy.deepcopy(self.limiter), options=self.disk, **options)
+        if self.demonstrations and self.windows.slides:
+            raise InputError("This agent keeps its demonstrations on disk, so its replay must be there.")
         options["peers"] = peers
         options |= copy.deepcopy({"selector": self.selector, "limiter": self.limiter})
         if self.demonstrations:
@@ -61,6 +74,6 @@ class ReplayDesign:
 
     def steps_before_first_update(self, round_size: int, num_streams: int) -> tuple[int, int]:
         """If every window were complete at once, and at most. Episodes that end publish their items sooner."""
-        ratio = self.limiter.samples_per_insert
-        least = self.limiter.min_size + (math.ceil(round_size / ratio) if ratio else 1) * (self.windows.period or 1)
+        ratio, period = self.limiter.samples_per_insert, 1 if self.windows.slides else self.windows.period or 1
+        least = self.limiter.min_size + (math.ceil(round_size / ratio) if ratio else 1) * period
         return least, least + self.windows.steps * num_streams

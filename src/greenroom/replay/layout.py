@@ -5,6 +5,9 @@ from dataclasses import dataclass
 STATE = "state"
 """The extra that holds a policy's recurrent state before each row: [B, S] float32. One is kept per item."""
 
+POSITION = "position"
+"""The extra that holds each row's step within its episode. Replay on disk knows it, and does not store it."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Windows:
@@ -14,6 +17,7 @@ class Windows:
     period: int | None = None  # steps between the starts of sequences; None starts an n-step window at every step
     lead: int = 0
     observed: tuple[int, ...] | None = None  # the positions whose observations are read; None reads them all
+    slides: bool = False  # a learner wants windows at any offset, as disk gives them; each step then counts as an item
 
     def begins_item(self, step: int) -> bool:
         """Whether the row at this step of an episode is the first real row of some window."""

@@ -10,10 +10,11 @@ from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.rows import Batch, Rows
 from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay.base import Draw
 from greenroom.replay.blocks import Block
 from greenroom.replay.layout import Windows
 from greenroom.replay.limiter import RateLimiter
-from greenroom.replay.replay import Draw, Replay
+from greenroom.replay.replay import Replay
 from greenroom.replay.selectors import Selector
 
 

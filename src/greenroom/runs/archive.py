@@ -9,7 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from greenroom.runs import files
+from greenroom.core import files
 
 Arrays = dict[str, np.ndarray]
 

@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from greenroom.core import files
 from greenroom.core.sealed import REPLAY, Chunk, Deferred, Sealed
-from greenroom.runs import archive, files, trees
+from greenroom.runs import archive, trees
 
 FORMAT = 1
 _SPARE = ".spare"  # a copy of a checkpoint that is being replaced; it counts until its successor is whole

@@ -6,9 +6,8 @@ from typing import Any
 
 import tomli_w
 
-from greenroom.core import literals
+from greenroom.core import files, literals
 from greenroom.core.errors import InputError
-from greenroom.runs import files
 
 FORMAT = 1
 _TABLES = ("env_kwargs", "vary", "_resources", "_env_vars")  # the settings whose value is itself a table

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from greenroom.runs import files
+from greenroom.core import files
 from greenroom.runs.loggers import read_csv
 
 _MAX_POINTS = 5_000

@@ -11,9 +11,9 @@ import lz4.frame
 import numpy as np
 from torch import Tensor
 
-from greenroom.core import nest
+from greenroom.core import files, nest
 from greenroom.core.errors import InputError, import_extra, notice_once
-from greenroom.runs import archive, files, trees
+from greenroom.runs import archive, trees
 
 FORMAT = 1
 

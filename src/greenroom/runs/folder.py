@@ -11,8 +11,9 @@ from typing import Any
 
 import filelock
 
+from greenroom.core import files
 from greenroom.core.errors import InputError
-from greenroom.runs import config_file, files
+from greenroom.runs import config_file
 from greenroom.runs.checkpoints import CheckpointStore
 
 FORMAT = 1
@@ -41,6 +42,7 @@ class RunFolder:
         self.logs = path / "logs"
         self.snapshots = path / "snapshots"
         self.videos = path / "videos"
+        self.buffer, self.collectors = path / "buffer", path / "collectors"  # others may write these first
         self.pools = path / "hparam"
         self.curves = path / "curves.png"
         self.checkpoints = CheckpointStore(path / "checkpoints")
@@ -101,6 +103,9 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         files.write_json(self._summary, {"format": FORMAT} | summary)
+
+    def status(self) -> str | None:
+        return files.read_json(self._summary, FORMAT, ("status",))["status"] if self._summary.exists() else None
 
     def had_checkpoint(self) -> bool:
         return (

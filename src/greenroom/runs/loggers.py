@@ -16,8 +16,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from greenroom.core import files
 from greenroom.core.protocols import Record
-from greenroom.runs import files
 
 
 def plain(value: Any) -> int | float | str:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from greenroom.core import files
 from greenroom.core.protocols import Logger, Record
-from greenroom.runs import files
 from greenroom.runs.loggers import CSVLogger, TensorBoardLogger
 
 PREFIXES = {"actor": "train", "evaluator": "test", "learner": "learner"}
@@ -72,6 +72,7 @@ class RunLogs:
     def write(self, role: str, env_steps: int, record: Record) -> None:
         self._tables[role].write({"env_steps": env_steps} | record)
         prefix = f"{role}/{record['member']}" if role in ("members", "lineage") else PREFIXES[role]
+        prefix += f"/{record['task']}" if role == "actor" and isinstance(record.get("task"), str) else ""
         prefixed = {f"{prefix}/{name}": value for name, value in record.items()}
         for logger in (self._board, *self._loggers):
             logger.write({"env_steps": env_steps} | prefixed)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from greenroom.core import files
 from greenroom.core.errors import InputError, unknown
 from greenroom.networks.custom import require_finite
-from greenroom.runs import archive, files
+from greenroom.runs import archive
 from greenroom.runs.trees import tensor_to_array
 from greenroom.runs.video import Clip
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from greenroom.core import files
 from greenroom.core.errors import InputError, import_extra
-from greenroom.runs import files
 from greenroom.runs.loggers import plain
 
 log = logging.getLogger("greenroom")

@@ -9,9 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from greenroom.core import machine
+from greenroom.core import files, machine
 from greenroom.core.errors import InputError
-from greenroom.runs import files
 
 Screen = Callable[[np.ndarray], None]  # takes [H, W, 3] bytes
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from greenroom.core.settings import Count, Natural, Positive, Real, Settings, setting
+from greenroom.core.errors import InputError
+from greenroom.core.settings import Count, FilePath, Natural, Positive, Real, Settings, setting
 from greenroom.core.specs import EnvironmentSpec, has_large_images
 
 EVAL_MAX_STEPS = 10_000  # where no time limit is known: a poor policy might never end its episode
@@ -17,7 +18,7 @@ class RunConfig(Settings):
     stop_at: Real | None = setting("stop once an evaluation's best_metric reaches this", None)
     seed: Natural = setting("seed of all randomness", 0, fixed=True)
     init_from: str | None = setting(
-        "run folder, snapshot or DMPO checkpoint whose weights to start from", None, fixed=True
+        "run folder, snapshot or DMPO or AMAGO checkpoint whose weights to start from", None, fixed=True
     )
     self_play: bool = setting("in a game, one agent plays every seat", False, fixed=True)
     actors: Natural = setting("actor processes, on Ray; 0 trains in this one", 0)
@@ -58,6 +59,24 @@ class RunConfig(Settings):
             log_every=min(max(horizon // 100, 100), 10_000),
         )
         return config.fill(checkpoint_every=config.eval_every)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageConfig(Settings):
+    replay_storage: Literal["memory", "disk"] = setting("where replay keeps its steps", fixed=True)
+    replay_dir: FilePath | None = setting("the folder of a replay on disk; none is the run's own buffer/", None)
+    mode: Literal["both", "learn", "collect"] = setting("a learner and its collectors share only --dir", "both")
+    collector: str | None = setting("a collector's name, by which --resume finds it again", None, fixed=True)
+    sync_seconds: Positive = setting("longest time before weights and finished trajectories are handed over", 5.0)
+
+    def with_storage(self, default: str) -> "StorageConfig":
+        needs_disk = self.mode != "both" or self.replay_dir is not None
+        config = self.fill(replay_storage="disk" if needs_disk else default)
+        if needs_disk and config.replay_storage != "disk":
+            raise InputError("replay_dir, and the modes learn and collect, need a replay_storage of disk.")
+        if self.collector is not None and self.mode != "collect":
+            raise InputError("collector names a run whose mode is collect.")
+        return config
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,23 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from greenroom.core.actions import ActionMap
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
 from greenroom.core.rows import Rows
-from greenroom.core.specs import EnvironmentSpec, count_actions, first_action
+from greenroom.core.specs import EnvironmentSpec, count_actions, first_action, is_continuous
 from greenroom.envs.checks import Checker
-from greenroom.replay import MixedReplay, ReplayDesign
+from greenroom.replay import DiskReplay, MixedReplay, ReplayDesign
 from greenroom.runs.episode_files import Episode, named_episodes
 
 
 def require_support(design: ReplayDesign, agent_name: str) -> None:
     if not design.demonstrations:
-        raise InputError(f"{agent_name} does not learn from demonstrations. Use dqn or r2d2.")
+        raise InputError(f"{agent_name} does not learn from demonstrations. Use dqn, r2d2 or amago.")
     if (players := design.spec.players) > 1:
         raise InputError(f"Demonstrations are for tasks with one player, and this game has {players}.")
 
 
-def load_demonstrations(replay: MixedReplay, source: Any, spec: EnvironmentSpec, *, use_legal: bool = True) -> None:
+def load_demonstrations(
+    replay: MixedReplay | DiskReplay, source: Any, spec: EnvironmentSpec, *, use_legal: bool = True
+) -> None:
     """Goes through the episodes twice, so that only one at a time is in memory uncompressed."""
     if isinstance(source, Iterator):
         source = list(source)
@@ -31,8 +34,17 @@ def load_demonstrations(replay: MixedReplay, source: Any, spec: EnvironmentSpec,
     replay.set_demonstrations(episodes, steps)
 
 
+def _require_choice(action: Any, legal: np.ndarray | None, spec: EnvironmentSpec, name: str, step: int) -> None:
+    allowed = (
+        range(count_actions(spec.actions, "Learning from demonstrations")) if legal is None else legal.nonzero()[0]
+    )
+    own = [int(each) + first_action(spec.actions) for each in allowed]
+    if np.size(action) != 1 or (action := np.asarray(action).item()) not in own:
+        raise InputError(f"{name} has {action} in `actions` at step {step}, where the choices are {own}.")
+
+
 def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec, use_legal: bool) -> tuple[Rows, np.ndarray]:
-    length, count = len(episode.actions), count_actions(spec.actions, "Learning from demonstrations")
+    length, continuous = len(episode.actions), is_continuous(spec.actions)
     if not length:
         raise InputError(f"{name} has no actions. Leave it out.")
 
@@ -61,13 +73,15 @@ def _as_rows(episode: Episode, name: str, spec: EnvironmentSpec, use_legal: bool
     infos = [{} if mask is None else {"action_mask": mask} for mask in masks]
 
     checker = Checker(name, spec, use_action_mask=use_legal, recorded=True)
-    steps, actions = [checker.first(observations[0], infos[0])], np.zeros(length + 1, np.int64)
+    steps, mapping = [checker.first(observations[0], infos[0])], ActionMap(spec.actions)
+    actions = np.zeros((length + 1, *spec.actions.shape), np.float32 if continuous else np.int64)
     for t, action in enumerate(episode.actions):
-        allowed = range(count) if (legal := steps[t].legal) is None else np.flatnonzero(legal)
-        own = [int(each) + first_action(spec.actions) for each in allowed]
-        if np.size(action) != 1 or (action := np.asarray(action).item()) not in own:
-            raise InputError(f"{name} has {action} in `actions` at step {t + 1}, where the choices are {own}.")
-        actions[t] = action - first_action(spec.actions)
+        if not continuous:
+            _require_choice(action, steps[t].legal, spec, name, t + 1)
+        try:
+            actions[t] = mapping.to_policy(action)
+        except InputError as error:
+            raise InputError(f"{name}, step {t + 1}: {error}") from None
         steps.append(checker.next(observations[t + 1], rewards[t], discounts[t], t + 1 == length, infos[t + 1]))
     rows = Rows.stack(steps)
     rows.stream[:] = 0

@@ -12,6 +12,7 @@ from greenroom.core.errors import InputError
 from greenroom.core.protocols import BatchedEnvironment, Observer, Record, require_methods
 from greenroom.core.rows import Extras, Rows
 from greenroom.core.specs import EnvironmentSpec
+from greenroom.envs.atari_scores import human_normalized
 from greenroom.replay import STATE
 
 
@@ -115,8 +116,14 @@ class EpisodeTracker:
                     add_observed(record, self._observers[stream], stream % players)
             elif last or self._lengths[stream] == limit:
                 ended[stream] = {"episode_return": self._returns[stream], "episode_length": self._lengths[stream]}
+                ended[stream] |= self._task_columns(stream)
                 add_observed(ended[stream], self._observers[stream], None)
         return list(ended.items())
+
+    def _task_columns(self, stream: int) -> Record:
+        tasks, games = getattr(self._env, "tasks", None), getattr(self._env, "games", [None])
+        score = human_normalized(games[stream % len(games)], self._returns[stream])
+        return ({"task": tasks[stream % len(tasks)]} if tasks else {}) | score
 
     def state_dict(self) -> dict[str, Any]:
         observers = [

@@ -45,7 +45,8 @@ def play(
     """
     records: list[Record] = []
     players = env.spec.players
-    tables = env.num_streams // players
+    tables, tasks = env.num_streams // players, len(getattr(env, "tasks", [None]))
+    episodes = -(-episodes // tasks) * tasks  # the same number of each
     with seeding.isolated(seed):
         tracker = EpisodeTracker(env, observers, use_originals=False)
         while True:
@@ -123,7 +124,22 @@ def summarise(records: list[Record]) -> Record:
     clips = {name: each for record in records[::-1] for name, each in record.items() if isinstance(each, video.Clip)}
     add_columns(summary, clips, "An observer")
     add_columns(summary, {name: float(np.mean(values)) for name, values in numbers.items()}, "An observer")
-    return summary
+    return summary | _by_task(records)
+
+
+def _by_task(records: list[Record]) -> Record:
+    tasks: dict[str, list[Record]] = {}
+    for record in records:
+        if "task" in record:
+            tasks.setdefault(record["task"], []).append(record)
+    columns, scores = dict[str, float](), []
+    for task, own in tasks.items():
+        returns = [record["episode_return"] for record in own]
+        columns |= {f"{task}/return_mean": fmean(returns), f"{task}/return_p20": float(np.percentile(returns, 20))}
+        if "human_normalized" in own[0]:
+            scores.append(fmean(record["human_normalized"] for record in own))
+            columns[f"{task}/human_normalized"] = scores[-1]
+    return columns | ({"human_normalized_median": float(np.median(scores))} if scores else {})
 
 
 def open_for_rendering(source: EnvSource, seed: int) -> Environment:

@@ -11,7 +11,7 @@ import torch
 from greenroom.core import nest
 from greenroom.core.rows import Batch
 from greenroom.networks.inputs import to_tensors
-from greenroom.replay.replay import Draw, Replay
+from greenroom.replay.base import BaseReplay, Draw
 
 Loaded = tuple[np.ndarray, Batch]  # item ids, and their windows as tensors
 
@@ -47,7 +47,7 @@ class Feed:
     depend on timing. A queue has no next batch to read.
     """
 
-    def __init__(self, replay: Replay, size: int, device: torch.device, *, prefetch: bool) -> None:
+    def __init__(self, replay: BaseReplay, size: int, device: torch.device, *, prefetch: bool) -> None:
         self._replay, self._size, self._device = replay, size, device
         self._reader = ThreadPoolExecutor(1, "greenroom-prefetch") if prefetch and not replay.is_queue else None
         self._transfer = Transfer(device)

@@ -7,7 +7,7 @@ import torch
 
 from greenroom.core.protocols import Learner, Record
 from greenroom.core.rows import Batch
-from greenroom.replay import Replay
+from greenroom.replay import BaseReplay
 from greenroom.runtime.feed import Feed
 
 
@@ -62,7 +62,7 @@ class Trainer:
 class Learning(Trainer):
     """One whose replay is in the same process."""
 
-    def __init__(self, name: str, learner: Learner, replay: Replay, device: torch.device, prefetch: bool) -> None:
+    def __init__(self, name: str, learner: Learner, replay: BaseReplay, device: torch.device, prefetch: bool) -> None:
         super().__init__(learner)
         self.name, self.replay = name, replay
         self.round_size = learner.batch_size * learner.updates_per_round

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from greenroom.core.errors import InputError, RunError
+from greenroom.core.files import is_disk_full
 from greenroom.core.protocols import Record
 from greenroom.networks.custom import require_finite
-from greenroom.runs.files import is_disk_full
 from greenroom.runs.folder import RunFolder
 from greenroom.runs.snapshots import Snapshot, SnapshotKeeper
 from greenroom.runtime.config import RunConfig

@@ -1,6 +1,7 @@
 """Runs a program in this process. What it computes depends on step counts alone, never on the clock."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,18 @@ _WRITING = "training waits for logs or a checkpoint to be written"
 
 
 class LocalRunner:
-    def __init__(self, program: Program, evaluator: Evaluator, ledger: Ledger, stop: StopRequest) -> None:
+    def __init__(
+        self,
+        program: Program,
+        evaluator: Evaluator,
+        ledger: Ledger,
+        stop: StopRequest,
+        *,
+        chores: Callable[[], None],
+        closing: Callable[[], None],
+    ) -> None:
+        """`chores` is called between steps, and `closing` before the last checkpoint."""
+        self._chores, self._closing = chores, closing
         self._program, self._evaluator, self._ledger, self._stop = program, evaluator, ledger, stop
         self._activity = _WRITING
         self._watchdog = Watchdog(ledger.config.stall_seconds, self._describe)
@@ -30,6 +42,7 @@ class LocalRunner:
             try:
                 with contextlib.suppress(Stopping):
                     self._train()
+                self._closing()
                 self._checkpoint()
                 return self._ledger.finish("finished" if self._stop.signal is None else "stopped")
             except Exception as error:
@@ -43,6 +56,7 @@ class LocalRunner:
         self._pretrain()
         program.learn()  # learners earn samples from here on
         while True:
+            self._chores()
             self._periodic_work()
             if ledger.limit_reached():
                 break

@@ -7,6 +7,8 @@ from typing import Any
 from greenroom.core import seeding
 from greenroom.core.protocols import Record
 from greenroom.core.sealed import REPLAY
+from greenroom.replay import DiskReplay
+from greenroom.runtime.apart import Pacer
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.learn import Learning
 from greenroom.runtime.replays import NO_REPLAY, Replays
@@ -17,7 +19,7 @@ log = logging.getLogger("greenroom")
 
 @dataclass(frozen=True)
 class Program:
-    collector: Collector
+    collector: Collector | Pacer
     replays: Replays
     learnings: dict[str, Learning]
 
@@ -60,7 +62,7 @@ class Program:
         return parts
 
     def load_parts(self, parts: dict[str, Any]) -> None:
-        if REPLAY not in parts:
+        if REPLAY not in parts and not any(isinstance(each, DiskReplay) for each in self.replays.values()):
             log.warning(NO_REPLAY)
         self.replays.load_parts(parts)
         for name, learning in self.learnings.items():

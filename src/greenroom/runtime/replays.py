@@ -3,12 +3,12 @@
 from typing import Any
 
 from greenroom.core.sealed import REPLAY
-from greenroom.replay import MixedReplay, Replay
+from greenroom.replay import BaseReplay, MixedReplay
 
 NO_REPLAY = "This checkpoint holds no replay, so replay starts empty and warms up again."
 
 
-class Replays(dict[str, Replay]):
+class Replays(dict[str, BaseReplay]):
     def mixed(self) -> dict[str, MixedReplay]:
         return {name: replay for name, replay in self.items() if isinstance(replay, MixedReplay)}
 

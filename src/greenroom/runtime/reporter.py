@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, Protocol
 
+from greenroom.core import files
 from greenroom.core.protocols import Logger, Record
-from greenroom.runs import files
 from greenroom.runs.folder import RunFolder, versions
 from greenroom.runs.logs import PREFIXES, RunLogs
 from greenroom.runs.snapshots import SnapshotKeeper

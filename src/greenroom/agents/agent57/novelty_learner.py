@@ -73,11 +73,7 @@ class NoveltyLearner:
     def _descend(self, name: str, loss: Tensor) -> None:
         step = self._steps[name]
         step.backward(loss)
-        if self._config.weight_decay:
-            with torch.no_grad():
-                torch._foreach_mul_(
-                    list(self._modules[name].parameters()), 1 - step.learning_rate * self._config.weight_decay
-                )
+        step.decay_weights(self._config.weight_decay)
         step()
 
     def state_dict(self) -> dict[str, Any]:

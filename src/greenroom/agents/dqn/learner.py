@@ -19,6 +19,7 @@ from greenroom.core.nest import Nest
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.returns import n_step_return
+from greenroom.losses.two_hot import symlog
 from greenroom.networks.custom import blend_into, load_weights
 from greenroom.networks.noisy import set_noise
 from greenroom.networks.optimizers import OptimizerFactory
@@ -88,7 +89,7 @@ class DQNLearner:
             self._copy_to_target()  # the weights may have been loaded from another run since construction
         rewards = batches.reward if clip is None else batches.reward.clamp(-clip, clip)
         if self._config.log_rewards:
-            rewards = rewards.abs().log1p().copysign(rewards)
+            rewards = symlog(rewards)
 
         def ahead(observed: int, rows: slice) -> tuple[Nest, Tensor, Tensor, Tensor | None]:
             columns = {"reward": rewards, "discount": batches.discount, "valid": batches.valid}

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from greenroom.core import files
 from greenroom.core.errors import InputError, RunError
-from greenroom.runs import files
 from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime.cluster.messages import Lost, Weights
 from greenroom.runtime.cluster.posts import summary_of

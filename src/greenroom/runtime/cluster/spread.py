@@ -23,6 +23,7 @@ from greenroom.runtime.cluster.posts import Life, Post, spawn
 from greenroom.runtime.cluster.shipping import Shipment
 from greenroom.runtime.interrupts import Stopping
 from greenroom.runtime.pool.crew import Answers
+from greenroom.runtime.pool.house import House
 
 _POLL_SECONDS = 0.2
 _FAREWELL_SECONDS = 3.0
@@ -32,7 +33,7 @@ _FAILURES = (Lost, Crashed, RunError, InputError)
 class SpreadCrew:
     """Each of `blueprint.config.actors` processes houses every n-th member."""
 
-    house = None
+    house: House | None = None
     tuning: Settings
 
     def __init__(

@@ -12,12 +12,12 @@ from greenroom.agents.settings import EpsilonSettings
 from greenroom.core import seeding
 from greenroom.core.errors import Diverged
 from greenroom.core.protocols import LASTING, BatchedEnvironment, Policy, PolicyState, Record
-from greenroom.core.rows import Extras, Rows
 from greenroom.core.sealed import REPLAY
 from greenroom.networks.custom import require_finite
 from greenroom.networks.optimizers import without_moments
 from greenroom.population.recipe import Recipe
 from greenroom.runtime.blueprint import Blueprint
+from greenroom.runtime.clocked import Clocked
 from greenroom.runtime.collect import Collector
 from greenroom.runtime.evaluator import Kept
 from greenroom.runtime.interrupts import Stopping
@@ -38,18 +38,6 @@ def lineup_for(blueprint: Blueprint, recipe: Recipe) -> Lineup:
     return dataclasses.replace(blueprint, agent_config=config, parts=with_copied_modules(blueprint.parts)).lineup()
 
 
-class _Clocked:
-    def __init__(self, policy: Policy, clock: Callable[[], int]) -> None:
-        self._policy, self._clock = policy, clock
-        self.reads_reward, self.initial_memory = policy.reads_reward, policy.initial_memory
-
-    def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
-        return self._policy.act(PolicyState(state.rng, state.memory, self._clock()), rows)
-
-    def metrics(self, state: PolicyState, stream: int | None) -> Record:
-        return self._policy.metrics(PolicyState(state.rng, state.memory, self._clock()), stream)
-
-
 def training_policy(lineup: Lineup, updates: Callable[[], int]) -> Policy:
     """An epsilon schedule follows the member's own updates, so warm-up and the others' steps do not move it."""
     policy, agent = lineup.policy("train"), lineup.agents[0]
@@ -57,7 +45,7 @@ def training_policy(lineup: Lineup, updates: Callable[[], int]) -> Policy:
         return policy
     design = agent.replay_design()
     steps = agent.config.batch_size * (design.windows.period or 1) / design.limiter.samples_per_insert  # type: ignore[attr-defined]
-    return _Clocked(policy, lambda: int(updates() * steps))
+    return Clocked(policy, lambda _: int(updates() * steps))
 
 
 class Member:

@@ -41,8 +41,14 @@ class Roster:
 
     def ask(self, method: str, arguments: Mapping[str, tuple[Any, ...]]) -> Answers:
         """Leaves out those that are lost or have diverged."""
-        answers = self.crew.each(method, arguments)
-        return ((name, answer) for name, answer in answers if answer is not None or self.note_divergence(name))
+        return self._sound(self.crew.each(method, arguments))
+
+    def _sound(self, answers: Answers) -> Answers:
+        for name, answer in answers:
+            if answer is None:
+                self.note_divergence(name)
+            else:
+                yield name, answer
 
     def note_divergence(self, name: str) -> None:
         self.diverged.add(name)

@@ -8,11 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from greenroom.core import seeding
+from greenroom.core import files, seeding
 from greenroom.core.sealed import REPLAY
 from greenroom.population import pool_file
 from greenroom.population.recipe import Recipe
-from greenroom.runs import files
 from greenroom.runs.snapshots import Snapshot, SnapshotKeeper, member_folder
 from greenroom.runtime.cluster.messages import Lost
 from greenroom.runtime.interrupts import Stopping, StopRequest

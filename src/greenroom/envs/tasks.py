@@ -1,0 +1,57 @@
+"""Several tasks in one batch. Stream s plays task s % n for the whole run, so each gets the same share of steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from greenroom.core import nest, seeding
+from greenroom.core.errors import InputError
+from greenroom.core.protocols import BatchedEnvironment
+from greenroom.core.rows import Rows
+from greenroom.core.specs import require_compatible
+
+
+class TaskEnvironments:
+    def __init__(self, parts: Sequence[BatchedEnvironment], tasks: Sequence[str], games: Sequence[str | None]) -> None:
+        self.spec, self.tasks, self.games, self._parts = parts[0].spec, list(tasks), list(games), parts
+        self.num_streams = sum(part.num_streams for part in parts)
+        for name, part in zip(tasks, parts, strict=True):
+            if part.spec.players > 1:
+                raise InputError(f"{name} is a game of several players, so it cannot be one of several tasks.")
+            if part.num_streams != parts[0].num_streams:
+                raise InputError(f"{name} and {tasks[0]} have different numbers of environments.")
+            require_compatible(part.spec, self.spec, name, f"{tasks[0]} has")
+        self._order = np.arange(self.num_streams).reshape(len(parts), -1).T.ravel()
+
+    def _joined(self, parts: list[Rows]) -> Rows:
+        if len({part.legal is None for part in parts}) > 1:
+            raise InputError("Some of these tasks restrict moves and others do not. Set action_mask to false.")
+        rows = Rows.concatenate(parts)
+        columns = nest.apply(lambda column: column[self._order], rows.columns())
+        return Rows(
+            **columns | {"stream": np.arange(self.num_streams)}, info=[rows.info[i] for i in self._order.tolist()]
+        )
+
+    def reset(self, seed: int | None) -> Rows:
+        seeds = [None if seed is None else seeding.derive(seed, task) for task in self.tasks]
+        return self._joined([part.reset(each) for part, each in zip(self._parts, seeds, strict=True)])
+
+    def step(self, actions: np.ndarray) -> Rows:
+        count = len(self._parts)
+        return self._joined([part.step(np.ascontiguousarray(actions[i::count])) for i, part in enumerate(self._parts)])
+
+    def member(self, stream: int) -> Any:
+        return self._parts[stream % len(self._parts)].member(stream // len(self._parts))
+
+    def state_dict(self) -> list[Any] | None:
+        states = [part.state_dict() for part in self._parts]
+        return None if any(state is None for state in states) else states
+
+    def load_state_dict(self, state: list[Any]) -> None:
+        for part, saved in zip(self._parts, state, strict=True):
+            part.load_state_dict(saved)
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()

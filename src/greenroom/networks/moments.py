@@ -1,0 +1,68 @@
+"""Running means and deviations, and the output scaling that follows them (van Hasselt et al. 2016)."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Moments(nn.Module):
+    """An exponential average whose early rates are raised, so that the starting values soon count for little."""
+
+    mean: Tensor
+    square: Tensor
+    count: Tensor
+
+    def __init__(self, size: int, rate: float, square: float) -> None:
+        super().__init__()
+        self._rate = rate
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("square", torch.full((size,), square, dtype=torch.float64))
+        self.register_buffer("count", torch.ones((), dtype=torch.float64))
+
+    def current(self) -> tuple[Tensor, Tensor]:
+        return self.mean.float(), (self.square - self.mean.square()).clamp(1e-4, 1e8).sqrt().float()
+
+    @torch.no_grad()
+    def update(self, values: Tensor, valid: Tensor) -> None:
+        """[..., size] and [...]."""
+        self.count += 1
+        rate = self._rate / (1 - (1 - self._rate) ** self.count)
+        kept = torch.where(valid[..., None], values, 0).flatten(0, -2).double()
+        self.mean.lerp_(kept.sum(0) / valid.sum(), rate)
+        self.square.lerp_(kept.square().sum(0) / valid.sum(), rate)
+
+
+class Standardizer(Moments):
+    def __init__(self, size: int) -> None:
+        super().__init__(size, 1e-4, 1.0)
+
+    def forward(self, values: Tensor) -> Tensor:
+        mean, deviation = self.current()
+        return (values - mean) / torch.where(deviation > 0.01001, deviation, 1.0)
+
+
+class PopArt(Moments):
+    """An output's real value stays the same when the statistics move. The last axis has one entry for each."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, 5e-4, 100.0)
+        self.register_buffer("weight", torch.ones(size))
+        self.register_buffer("bias", torch.zeros(size))
+
+    @torch.no_grad()
+    def update(self, values: Tensor, valid: Tensor) -> None:
+        old_mean, old_deviation = self.current()
+        super().update(values, valid)
+        mean, deviation = self.current()
+        self.weight.mul_(old_deviation / deviation)
+        self.bias.copy_((old_deviation * self.bias + old_mean - mean) / deviation)
+
+    def real(self, output: Tensor) -> Tensor:
+        mean, deviation = self.current()
+        return torch.addcmul(self.bias, self.weight, output) * deviation + mean
+
+    def normalized(self, value: Tensor) -> Tensor:
+        mean, deviation = self.current()
+        return (value - mean) / deviation

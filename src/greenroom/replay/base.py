@@ -1,0 +1,155 @@
+"""What replays in memory and on disk have in common: encoding rows, and turning windows of them into a batch."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import lz4.block
+import numpy as np
+
+from greenroom.core import nest
+from greenroom.core.rows import Batch, Extras, Rows
+from greenroom.core.specs import EnvironmentSpec
+from greenroom.replay.blocks import EXTRA, Block, Encoder
+from greenroom.replay.layout import STATE, Windows
+from greenroom.replay.limiter import RateLimiter
+
+
+class Draw(NamedTuple):
+    """The items chosen for a sample. Reading them needs no randomness, so another thread can do it."""
+
+    ids: np.ndarray  # [B]
+    probability: np.ndarray | None  # [B]
+
+    def probability32(self) -> np.ndarray | None:
+        return None if self.probability is None else self.probability.astype(np.float32)
+
+
+class Links(Protocol):
+    def preceding(self, rows: np.ndarray, count: int) -> np.ndarray:
+        """[...] -> [..., count + 1] rows up to each of `rows`. Before an episode's start its first row repeats."""
+
+
+class Storage(Protocol):
+    @property
+    def names(self) -> list[str]: ...
+
+    def gather(self, rows: np.ndarray) -> np.ndarray: ...
+
+    def frames(self, name: str, sorted_rows: np.ndarray) -> list[Any]: ...
+
+
+class BaseReplay(ABC):
+    is_queue = False
+
+    def __init__(self, spec: EnvironmentSpec, capacity: int, windows: Windows, limiter: RateLimiter, seed: int) -> None:
+        self.capacity, self.windows, self.limiter = capacity, windows, limiter
+        self._rng = np.random.default_rng(seed)
+        self._arrange = nest.builder(spec.observations)
+        self._encoder = Encoder(spec, windows)
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """Steps held."""
+
+    @property
+    @abstractmethod
+    def num_items(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def has_legal_moves(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def insert(self, block: Block) -> None: ...
+
+    @abstractmethod
+    def cut(self, streams: range | None = None) -> None:
+        """Ends the unfinished episodes of streams that will not go on, by default all, as truncations."""
+
+    @abstractmethod
+    def draw(self, count: int) -> Draw: ...
+
+    @abstractmethod
+    def read(self, draw: Draw, *, packed: bool = False, windows: Windows | None = None) -> Batch:
+        """The windows of a draw, with nothing added since. With `packed`, images may come as `PackedImages`.
+
+        A learner that shares this replay may ask for `windows` of fewer steps.
+        """
+
+    @abstractmethod
+    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def add(self, rows: Rows, action: np.ndarray, extras: Extras) -> None:
+        """Stores rows with the actions taken from them. A first row cuts its stream's unfinished episode."""
+        self.insert(self._encoder.encode(rows, action, extras))
+
+    def sample(self, count: int, *, packed: bool = False) -> tuple[np.ndarray, Batch]:
+        draw = self.draw(count)
+        return draw.ids, self.read(draw, packed=packed)
+
+    def _record_insert(self, steps: int, items: int) -> None:
+        self.limiter.record_insert(steps=steps, items=steps if self.windows.slides else items)
+
+    def _batch(self, rows: np.ndarray, links: Links, storage: Storage, windows: Windows, *, packed: bool) -> Batch:
+        """`rows` [B, steps + 1] run from each item's start. Past the end of an episode its final row repeats."""
+        codecs, dtypes, lead = self._encoder.codecs, self._encoder.dtypes, windows.lead
+        observed = slice(None) if windows.observed is None else list(windows.observed)
+        valid = np.ones((len(rows), lead + rows.shape[1]), bool)
+        valid[:, lead + 1 :] = rows[:, 1:] != rows[:, :-1]
+        if lead:
+            before = links.preceding(rows[:, 0], lead)
+            valid[:, :lead] = before[:, :-1] != before[:, 1:]
+            rows = np.concatenate([before[:, :-1], rows], axis=1)
+        records = storage.gather(rows)
+        histories = links.preceding(rows[:, observed], self._encoder.stacked) if codecs else rows
+        observation: list[Any] = []
+        for name in dtypes:
+            if name in codecs:
+                images = codecs[name].pack(histories, partial(storage.frames, name))
+                observation.append(images if packed else images.unpack())
+            else:
+                observation.append(records[name][:, observed].copy())
+        columns = {name: records[name].copy() for name in storage.names if name not in dtypes and name != STATE}
+        return Batch(
+            observation=self._arrange(observation),
+            action=columns["action"],
+            reward=columns["reward"],
+            discount=columns["discount"],
+            last=columns["last"],
+            valid=valid,
+            legal=columns.get("legal"),
+            extras={name[len(EXTRA) :]: value for name, value in columns.items() if name.startswith(EXTRA)},
+            probability=None,
+            **_context(rows[:, 0], links, storage) if windows.period else {},
+        )
+
+    def metrics(self) -> dict[str, Any]:
+        limiter = self.limiter
+        counts = {"replay_size": self.size, "replay_bytes": self.nbytes}
+        counts |= {"inserts": limiter.inserts, "samples": limiter.samples}
+        ratio = {"samples_per_insert": limiter.samples / max(1, limiter.earning_inserts)}
+        return counts | ({} if self.is_queue else ratio)
+
+
+def _context(heads: np.ndarray, links: Links, storage: Storage) -> dict[str, np.ndarray]:
+    """What the policy knew just before each sequence's first real row."""
+    before = links.preceding(heads, 1)[:, 0]
+    context = {"previous_action": storage.gather(before)["action"].copy()}
+    context["previous_action"][before == heads] = 0
+    if STATE in storage.names:
+        unique, position = np.unique(heads, return_inverse=True)
+        joined = b"".join(map(lz4.block.decompress, storage.frames(STATE, unique)))
+        context["state"] = np.frombuffer(joined, np.float32).reshape(len(unique), -1)[position]
+    return context

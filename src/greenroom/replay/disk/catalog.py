@@ -1,0 +1,111 @@
+"""The trajectory files of a folder, with the weight that each has in a draw."""
+
+import contextlib
+import functools
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from greenroom.core import files
+from greenroom.replay.disk.trajectories import END, START, STEPS, SUFFIX, TrajectoryFile
+from greenroom.replay.layout import Windows
+
+log = logging.getLogger("greenroom")
+
+FIFO, PROTECTED = "fifo", "protected"
+_CACHED_FILES = 128
+
+
+def count_items(steps: np.ndarray, ahead: np.ndarray, windows: Windows) -> np.ndarray:
+    """Of segments with this many own steps, and steps from their start to their last row."""
+    if windows.slides:  # a short episode is seen whole each time, so it counts as one window's worth of steps
+        return np.maximum(steps, windows.steps)
+    if windows.period is None:
+        return steps
+    return np.minimum(-(-steps // windows.period), 1 - (-np.maximum(ahead - windows.steps, 0) // windows.period))
+
+
+def items_of(file: TrajectoryFile, windows: Windows) -> np.ndarray:
+    segments = file.segments
+    return count_items(segments[:, STEPS], segments[:, END] - segments[:, START] - 1, windows)
+
+
+class Entry(NamedTuple):
+    steps: int
+    items: int
+    nbytes: int
+
+
+class Catalog:
+    """Files are named `fifo/...` or `protected/...`, and those in `fifo` sort by age."""
+
+    def __init__(self, folder: Path, windows: Windows, check: Callable[[TrajectoryFile], None]) -> None:
+        self.folder, self._windows, self._check = folder, windows, check
+        self.open = functools.lru_cache(_CACHED_FILES)(lambda name: TrajectoryFile.open(folder / name))
+        self._entries: dict[str, Entry] = {}
+        self._damaged: set[str] = set()
+        self._arrange()
+
+    def _arrange(self) -> None:
+        self.names = sorted(self._entries)
+        table = np.array([self._entries[name] for name in self.names], np.int64).reshape(-1, 3)
+        self.edges = np.concatenate([[0], table[:, 1].cumsum()])  # of each file's items
+        self.steps, self.items, self.nbytes = table.sum(0).tolist()
+
+    def _admit(self, name: str) -> None:
+        try:
+            file = self.open(name)
+        except (FileNotFoundError, files.DamagedFile) as error:
+            self.drop(name, error)
+            return
+        self._check(file)
+        self._entries[name] = Entry(
+            int(file.segments[:, STEPS].sum()), int(items_of(file, self._windows).sum()), file.nbytes
+        )
+
+    def add(self, name: str) -> None:
+        self._admit(name)
+        self._arrange()
+
+    def drop(self, name: str, error: Exception) -> None:
+        if not isinstance(error, FileNotFoundError):
+            log.warning("%s Replay goes on without it.", error)
+            self._damaged.add(name)
+        if self._entries.pop(name, None):
+            self._arrange()
+
+    def rescan(self) -> None:
+        """Finds what other processes have added or deleted."""
+        found = set(listing(self.folder)) - self._damaged
+        if found != self._entries.keys():
+            self._entries = {name: entry for name, entry in self._entries.items() if name in found}
+            for name in sorted(found - self._entries.keys()):
+                self._admit(name)
+            self._arrange()
+
+    def evict(self, capacity: int) -> None:
+        """Deletes the oldest files, as long as the rest of `fifo` holds `capacity` steps."""
+        names = [name for name in self.names if name.startswith(FIFO)]
+        held, before = sum(self._entries[name].steps for name in names), len(self._entries)
+        for name in names:
+            if (held := held - self._entries[name].steps) < capacity:
+                break
+            del self._entries[name]
+            (self.folder / name).unlink(missing_ok=True)
+        if len(self._entries) < before:
+            self._arrange()
+
+
+def listing(folder: Path, kinds: tuple[str, ...] = (FIFO, PROTECTED)) -> list[str]:
+    """A file that is being written has another suffix, and macOS adds hidden twins."""
+    names = []
+    for kind in kinds:
+        with contextlib.suppress(FileNotFoundError):
+            names += [
+                f"{kind}/{name}" for name in os.listdir(folder / kind) if name.endswith(SUFFIX) and name[0] != "."
+            ]
+    return names
