@@ -6,6 +6,7 @@ RLLIB := .venv-rllib
 
 .PHONY: setup demo test lint bench-learning bench-probes bench-pong bench-paper bench-speed bench-replay
 .PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak bench-dmpo bench-search
+.PHONY: bench-montezuma bench-population bench-disk
 
 setup: $(VENV)/installed
 
@@ -45,6 +46,16 @@ bench-dmpo: setup
 
 bench-search: setup
 	$(BIN)/python benchmarks/episodic_search.py
+
+bench-montezuma: setup
+	$(BIN)/python benchmarks/montezuma.py
+
+bench-population: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt minatar
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/population.py
+
+bench-disk: setup
+	$(BIN)/python benchmarks/disk_replay.py
 
 bench-replay: setup
 	$(BIN)/python benchmarks/replay.py

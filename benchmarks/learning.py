@@ -26,7 +26,19 @@ CUE = "--env greenroom/Cue-v0 --steps 100000 --stop-at 1 --eval-episodes 48"
 BLIND = "--env greenroom/CartPoleNoVelocity-v0 --steps 200000 --stop-at 475 --eval-episodes 16"
 CHAIN = "--env greenroom/Chain-v0 --steps 5000"
 REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 500000 --stop-at 0.999 --eval-episodes 16"
-MAZE = "--env minigrid:MiniGrid-MultiRoom-N4-S5-v1 --steps 1e6 --stop-at 0.6 --num-envs 32 --samples-per-insert 4"
+MAZE = (
+    "--env minigrid:MiniGrid-MultiRoom-N4-S5-v1 --steps 1e6 --stop-at 0.6 --num-envs 32 --samples-per-insert 4 "
+    "--eval-every 25000 --eval-episodes 32 --discount 0.97"
+)
+DISCO = (
+    "agent57 --env greenroom/DiscoMaze-v0 --steps 8e5 --stop-at 0.52 --best-metric coverage --eval-every 25000 "
+    "--observer greenroom.observers:Coverage --eval-episodes 32 --num-envs 32 --num-mixtures 1 --no-lifelong-novelty "
+    "--discount 0.9 --epsilon-spread 2 --kernel-epsilon 0.01 --samples-per-insert 4 --trace-length 16 --burn-in 0 "
+    "--novelty-steps 8"
+)
+T_MAZE = "amago --env greenroom/TMaze-v0 --stop-at 0.99 --eval-episodes 32 --env-kwargs"
+SCALES = shlex.join(f"{Path(__file__).with_name('scales.py')}:{name}" for name in ("small", "large"))
+SCALES = f"amago --env {SCALES} --steps 60000 --best-metric small/return_mean --stop-at 0.99 --eval-episodes 32"
 TASKS = {
     "dqn-cartpole": Task("dqn --env CartPole-v1 --steps 100000 --stop-at 475"),
     "impala-cartpole": Task("impala --env CartPole-v1 --steps 500000 --stop-at 475"),
@@ -44,8 +56,19 @@ TASKS = {
     "dmpo-swingup": Task(
         "dmpo --env dm_control/cartpole-swingup --steps 200000 --stop-at 820", seeds=3, fresh_episodes=10
     ),
-    "agent57-maze": Task(f"agent57 {MAZE} --eval-every 25000 --eval-episodes 32", seeds=3),
-    "r2d2-maze": Task(f"r2d2 {MAZE} --eval-every 25000 --eval-episodes 32", seeds=3),
+    "agent57-maze": Task(f"agent57 {MAZE} --max-beta 0.003", seeds=3),
+    "r2d2-maze": Task(f"r2d2 {MAZE}", seeds=3),
+    "agent57-disco": Task(DISCO, seeds=1),
+    "agent57-disco-random-embedding": Task(f"{DISCO} --no-learned-embedding", seeds=1),
+    "amago-t-maze": Task(f"{T_MAZE} length=30 --steps 300000", seeds=3),
+    "amago-t-maze-rnn": Task(f"{T_MAZE} length=10 --steps 100000 --traj-encoder rnn", seeds=3),
+    "amago-t-maze-mamba": Task(f"{T_MAZE} length=10 --steps 100000 --traj-encoder mamba", seeds=3),
+    "amago-t-maze-ff": Task(f"{T_MAZE} length=10 --steps 50000 --traj-encoder ff", seeds=3, fresh_episodes=400),
+    "amago-two-arms": Task("amago --env greenroom/TwoArms-v0 --steps 30000 --stop-at 9.3 --eval-episodes 96", seeds=3),
+    "amago-repeat-previous": Task(f"amago {REPEAT}", seeds=1),
+    "amago-scales": Task(f"{SCALES} --agent-type multitask", seeds=3),
+    "amago-scales-regression": Task(SCALES, seeds=1),
+    "amago-pendulum": Task("amago --env Pendulum-v1 --steps 200000 --stop-at -200 --eval-episodes 32", seeds=3),
     "dqn-pong": Task(
         "dqn --env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
         seeds=1,
@@ -76,6 +99,7 @@ def run(name, seed, out, further):
         f"{name}, seed {seed}: best evaluation {best['value']:.2f} at {best['env_steps']:,} steps, {seconds:,.0f} s "
         f"from launch to exit; {fresh.episodes} fresh episodes: {fresh.return_mean:.2f} (std {fresh.return_std:.2f})",
         *seats,
+        *(f"; {k} {v:.3f}" for k, v in fresh.metrics.items() if k.endswith(("/return_mean", "coverage"))),
         sep="",
         flush=True,
     )

@@ -31,6 +31,7 @@ _COMMON: dict[str, Any] = {
     "reward_multiplier": 10,
     "cloning_filter": "binary",
     "critic_coeff": 10,
+    "learning_rate": 3e-4,  # at 1e-3, attention can lose sight of an early cue before any reward depends on it
     "warmup_updates": 50,
     "weight_decay": 1e-3,
     "adam_epsilon": 1e-8,
@@ -51,7 +52,6 @@ _SMALL_INPUTS: dict[str, Any] = {
     "shift": 0,
     "batch_size": 16,
     "samples_per_insert": 0.5,
-    "learning_rate": 1e-3,
 }
 _IMAGES: dict[str, Any] = {
     "hidden_sizes": (256,),
@@ -61,7 +61,6 @@ _IMAGES: dict[str, Any] = {
     "shift": 4,
     "batch_size": 8,
     "samples_per_insert": 0.25,
-    "learning_rate": 3e-4,
 }
 _COEFFICIENTS: dict[str, dict[str, Any]] = {
     "agent": {"online_coeff": 1, "offline_coeff": 0.1},
