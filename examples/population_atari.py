@@ -50,11 +50,11 @@ def boolean(text):
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("--root_dir", type=Path, required=True, help="the run folder")
 parser.add_argument("--game_name", default="Pong")
-parser.add_argument("--select_policy_way", default="random", help="independent, or a rule of ABPS")
+parser.add_argument("--select_policy_way", help="independent, or a rule of ABPS (default: random)")
 parser.add_argument("--hparam_path", type=Path, help="the pool (default: hparam-0.json beside root_dir)")
 parser.add_argument("--num_worker", type=int, help="size of a drawn pool (default: 16, or 2 with ABPS)")
-parser.add_argument("--dqn_type", choices=("dqn", "ddqn"), default="dqn")
-parser.add_argument("--eval_parallel_size", default="25", help="environments that evaluation steps together")
+parser.add_argument("--dqn_type", choices=("dqn", "ddqn"), help="default: dqn")
+parser.add_argument("--eval_parallel_size", help="environments that evaluation steps together (default: 25)")
 for name, default, text in (("pbt", True, "exploit and explore"), ("create_hparam", False, "draw a missing pool")):
     parser.add_argument(f"--{name}", nargs="?", const=True, default=default, type=boolean, metavar="BOOL", help=text)
     parser.add_argument(f"--no{name}", dest=name, action="store_false", help=argparse.SUPPRESS)
@@ -89,10 +89,13 @@ settings = {
     "pool": pool,
     "create_pool": args.create_hparam,
     "draw": "architecture,learning_rate,epsilon_decay_steps",
-    "double": args.dqn_type == "ddqn",
-    "eval_num_envs": args.eval_parallel_size,
 }
-settings |= {"select_policy_way": args.select_policy_way} if shared else {}
+settings |= {"double": args.dqn_type == "ddqn"} if args.dqn_type else {}
+settings |= {"eval_num_envs": args.eval_parallel_size or 25} if args.eval_parallel_size or not resuming else {}
+if shared and (args.select_policy_way or not resuming):
+    settings["select_policy_way"] = args.select_policy_way or "random"
+if args.update_policy_iteration and not shared:
+    print("--update_policy_iteration has no meaning without ABPS: --eval-episodes sizes evaluations.", file=sys.stderr)
 settings |= {} if pool.exists() or resuming else {"size": given.get("num_worker", 2 if shared else 16)}
 settings |= {RENAMED.get(name, name): value for name, value in given.items() if name in PASSED_ON | RENAMED}
 settings |= {ours: int(given[name] // FRAMES_PER_STEP) for name, ours in IN_FRAMES.items() if name in given}

@@ -48,6 +48,18 @@ def test_the_others_go_on_while_a_lost_member_is_away(cluster, scheme):
     assert last_checkpoint("run")["members"]["worker_1"]["learner"]["updates"] > 10
 
 
+def test_the_others_take_the_steps_of_a_member_that_never_comes_back(cluster):
+    class Saboteur(gr.InMemoryLogger):
+        def write(self, record):
+            if record["env_steps"] >= 100:
+                cluster.nodes["home"]["seat"] = 1
+                cluster.processes[1].kill()
+
+    cluster.nodes["home"]["seat"] = 2
+    result = population(steps=450, actors=2, actor_resources={"seat": 1}, loggers=[Saboteur()], actor_timeout=2)
+    assert (result.env_steps, len(cluster.processes)) == (450, 2)
+
+
 class Fragile(Catch):
     """Of all copies, one exits and one hangs, each once."""
 

@@ -227,3 +227,32 @@ def test_the_command_takes_the_members_flags():
     assert main(["train", "population", "--agent", "impala", *flags.split(), "--dir", "run", "--no-curves"]) == 0
     assert main(["resume", "run", "--steps", "240", "--no-video"]) == 0
     assert summary("run")["env_steps"] == 240
+
+
+def test_a_shared_replay_outlives_the_member_with_the_longest_window():
+    members = pool_of(long={"n_step_update": 5, "lr": 1e30}, short={"n_step_update": 1}, third={"n_step_update": 1})
+    population("abps-pbt", steps=400, iteration_steps=400, pbt_min_steps=0, **members)
+    assert [row["n_step"] for row in table("run", "members")[-3:]] == ["1"] * 3
+    assert [row["member"] for row in table("run", "lineage") if row["event"] == "diverged"] == ["long"]
+    assert gr.resume("run", steps=420).env_steps == 420
+
+
+def test_rounds_go_on_with_fewer_environments():
+    population("abps", steps=150, num_envs=4, round_episodes=4)
+    before = len(table("run", "rounds"))
+    gr.resume("run", steps=300, num_envs=1)
+    assert len(table("run", "rounds")) >= before + 4
+
+
+def test_a_subset_that_is_behind_evolves_too():
+    population("pbt", size=4, steps=800, train_members="worker_0,worker_1")
+    gr.resume("run", steps=1600, train_members="worker_2,worker_3")
+    assert {row["member"] for row in table("run", "lineage") if row["event"] == "copied"} & {"worker_2", "worker_3"}
+
+
+def test_resuming_refuses_another_pool_and_members_that_have_diverged():
+    population(steps=200, **pool_of(wild={"lr": 1e30}, tame={}))
+    Path("other.json").write_text('{"wild": {}, "tame": {}}')
+    for change, message in (({"pool": "other.json"}, "keeps its members"), ({"train_members": "wild"}, "diverged")):
+        with pytest.raises(gr.InputError, match=message):
+            gr.resume("run", steps=300, **change)

@@ -70,8 +70,12 @@ class ClusterAssembly(Assembly):
         inherited = self._load_origin(dict.fromkeys(lineup.names, learner))
         parts: dict[str, Any] = {"weights": lineup.network.state_dict(), "inherited": inherited}
         for name, design in self.designs.items():
-            replay = design.build(0, capacity=None if design.disk else 1) if design.demonstrations else None
-            if isinstance(replay, MixedReplay | DiskReplay):
+            replay = (
+                design.build(0, capacity=None if design.disk else 1) if design.demonstrations or design.disk else None
+            )
+            if isinstance(replay, DiskReplay):
+                self._check_found(replay)
+            if design.demonstrations and isinstance(replay, MixedReplay | DiskReplay):
                 self._load_demonstrations(replay)
             if isinstance(replay, MixedReplay):
                 parts.setdefault("demonstrations", {})[name] = replay.demonstrations_state()

@@ -131,3 +131,25 @@ def refuse_idle_changes(before: Mapping[str, Any], common: Any, recipes: Mapping
     for name, value in common.given().items():
         if before.get(name, value) != value and all(name in recipe.settings for recipe in recipes.values()):
             raise InputError(f"Every member has its own {name}, so changing the pool's would have no effect.")
+
+
+def refuse_other_pool(before: str | None, now: Any) -> None:
+    """A file that has only moved is the same pool."""
+    if now and now != before and not (before and (not Path(before).exists() or _same_text(before, now))):
+        raise InputError(f"A resumed run keeps its members, so it cannot take the pool {now}. Choose another --dir.")
+
+
+def _same_text(first: str, second: str) -> bool:
+    return Path(second).exists() and Path(first).read_bytes() == Path(second).read_bytes()
+
+
+def note_unused(config: PopulationConfig) -> None:
+    given = config.given()
+    unused = {
+        "vary, since the pool is read from a file": given.get("vary") and config.pool and Path(config.pool).exists(),
+        f"mutate, since the scheme is {config.scheme}": given.get("mutate") and not config.evolves,
+        f"select_policy_way, since the scheme is {config.scheme}": not config.shares
+        and config.select_policy_way != PopulationConfig.select_policy_way,
+    }
+    for what in filter(unused.get, unused):
+        log.warning("This run has no use for %s.", what)

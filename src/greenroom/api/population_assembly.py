@@ -88,13 +88,17 @@ class PopulationAssembly(Assembly):
         pools.check(population, recipes, self.blueprint, self._num_envs)
         self._settle_video(self._evaluator(self.lineup).obstacle_to_video())
 
-    def _launch(self, recipes: dict[str, Recipe]) -> None:
+    def _launch(self, recipes: dict[str, Recipe], saved: dict[str, Any]) -> None:
         self.progress = self._roster = Roster(
             self.blueprint, self.population, recipes, crew := self._crew(list(recipes))
         )
         self.tuning = crew.tuning
         shares = self.population.shares
-        self._scheme = Sharing(self._roster, self._env, self.cluster) if shares else Turns(self._roster)
+        self._scheme = (
+            Sharing(self._roster, self._env, self.cluster, saved)
+            if shares
+            else Turns(self._roster, self.cluster.actor_timeout)
+        )
 
     def _crew(self, names: list[str]) -> Crew:
         stack, players = self._stack, not self.population.shares
@@ -116,12 +120,13 @@ class PopulationAssembly(Assembly):
         return crew
 
     def start_afresh(self) -> None:
+        pools.note_unused(PopulationConfig.pick(self.plan.values))
         recipes = pools.find(self.population, self.blueprint, self._common)
         with seeding.isolated(0):
             (lineup := lineup_for(self.blueprint, Recipe(settings={}, id=0))).make_networks(_CPU)
             self._check_budget(lineup.agents[0].make_learner(lineup.network, _CPU, 0))
         self._settle(recipes, 0)
-        self._launch(recipes)
+        self._launch(recipes, {})
         for name, recipe in recipes.items():
             self._roster.crew.install(name, recipe, None)
         self._scheme.start()
@@ -130,10 +135,11 @@ class PopulationAssembly(Assembly):
         parts = load(deferred=bool(self._asked.actors) and not self.population.shares)
         saved, states = parts["population"], parts["members"]
         recipes = {k: Recipe(**states[k]["recipe"] if k in states else v) for k, v in saved["recipes"].items()}
+        pools.refuse_other_pool(parts["runner"]["settings"]["pool"], self.population.pool)
         pools.refuse_idle_changes(parts["runner"]["settings"], self._common, recipes)
         trained, spent = self.population.train_members or recipes, saved["scheme"].get("spent", {})
         self._settle(recipes, sum(steps for name, steps in spent.items() if name not in trained))
-        self._launch(recipes)
+        self._launch(recipes, saved["scheme"])
         self._roster.load_state_dict(parts["collector"])
         for name, recipe in recipes.items():
             self._roster.crew.install(name, recipe, member_state(parts, name))

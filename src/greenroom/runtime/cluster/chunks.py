@@ -6,6 +6,7 @@ import pickle
 import uuid
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -68,15 +69,15 @@ class Shelf:
 class Porter:
     """The run folder's side."""
 
-    def __init__(self, exchange: Remote) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: Remote, wait: Callable[[Future[Any]], Any] = Future.result) -> None:
+        self._exchange, self._wait = exchange, wait
         self._known: dict[str, Deferred] = {}
 
     def _deferred(self, key: str, digest: str | None = None) -> Deferred:
         return Deferred(partial(self._fetch, key), digest)
 
     def _fetch(self, key: str) -> Sealed:
-        return self._exchange.call("give_chunk", key).result()
+        return self._wait(self._exchange.call("give_chunk", key))
 
     def send(self, state: Any) -> bytes:
         """Sends the chunks of a state, and returns the rest of it for `Shelf.unpack`."""
@@ -84,7 +85,7 @@ class Porter:
         def send_chunk(chunk: Chunk) -> str:
             key = chunk.digest or uuid.uuid4().hex
             arrays = (chunk.fetch() if isinstance(chunk, Deferred) else chunk).arrays
-            self._exchange.call("take_chunk", Sealed(arrays, key)).result()
+            self._wait(self._exchange.call("take_chunk", Sealed(arrays, key)))
             self._known[key] = self._deferred(key, chunk.digest)
             return key
 

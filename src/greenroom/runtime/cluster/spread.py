@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from greenroom.core.errors import InputError, RunError
@@ -107,6 +108,13 @@ class SpreadCrew:
                 raise Lost(f"It sent nothing for {silence:.0f} s. If it is just slow, raise actor_timeout.")
         return future.result()
 
+    def _await_or_lose(self, post: Post, life: Life, future: Future[Any]) -> Any:
+        try:
+            return self._await(life, future)
+        except _FAILURES as error:
+            self._lose(post, life, error)
+            raise Lost(str(error)) from None
+
     def each(self, method: str, arguments: Mapping[str, tuple[Any, ...]]) -> Answers:
         lives = {name: life for name in arguments if name in self._porters and (life := self._homes[name].life)}
         calls = {name: life.remote.call("ask", method, name, *arguments[name]) for name, life in lives.items()}
@@ -118,9 +126,8 @@ class SpreadCrew:
             try:
                 if self._homes[name].life is not life:
                     continue
-                data = self._await(life, calls[name])
-            except _FAILURES as error:
-                self._lose(self._homes[name], life, error)
+                data = self._await_or_lose(self._homes[name], life, calls[name])
+            except Lost:
                 continue
             life.useful |= method in ("train", "learn")
             answer = self._porters[name].unpack(data) if method == "capture" else pickle.loads(data)
@@ -134,11 +141,11 @@ class SpreadCrew:
         post = self._homes[name]
         if (life := post.life) is None:
             return False
+        wait = partial(self._await_or_lose, post, life)
         try:
-            data = (porter := Porter(life.remote)).send(state)
-            self._await(life, life.remote.call("ask", "install", name, recipe, data, inherited))
-        except _FAILURES as error:
-            self._lose(post, life, error)
+            data = (porter := Porter(life.remote, wait)).send(state)  # this may fetch chunks from a parent's process
+            wait(life.remote.call("ask", "install", name, recipe, data, inherited))
+        except Lost:
             return False
         self._porters[name] = porter
         return True

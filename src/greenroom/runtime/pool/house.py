@@ -112,6 +112,9 @@ class House(contextlib.ExitStack):
             trainer.update(batch)
         return trainer.updates - before
 
+    def check(self, name: str) -> bool:
+        return bool(self.members[name].weights())
+
     def portray(self, name: str) -> Portrait:
         member = self.members[name]
         return Portrait({k: each.cpu() for k, each in member.weights().items()}, member.trainer.updates)

@@ -22,6 +22,10 @@ class Relay:
     def begin_round(self, episodes: int) -> None:
         self.wanted, self.open, self.returns = episodes, {}, []
 
+    def replay_open_episodes(self) -> None:
+        """They were cut, so others must take their place."""
+        self.wanted, self.open = self.wanted + len(self.open), {}
+
     @property
     def round_is_over(self) -> bool:
         return bool(self.returns) and not (self.wanted or self.open)
@@ -36,8 +40,8 @@ class Relay:
     def act(self, state: PolicyState, rows: Rows) -> tuple[np.ndarray, Extras]:
         columns = (rows.stream.tolist(), rows.reward.tolist(), rows.first.tolist(), rows.last.tolist())
         for stream, reward, first, last in zip(*columns, strict=True):
-            if first and (self.wanted or stream in self.open):  # an episode that a restart cut is played again
-                self.wanted -= stream not in self.open
+            if first and self.wanted:
+                self.wanted -= 1
                 self.open[stream] = 0.0
             elif stream in self.open:
                 self.open[stream] += reward

@@ -115,3 +115,5 @@ class Roster:
         vars(self).update({name: state[name] for name in _COUNTS})
         self.diverged, self._next_id = set(state["diverged"]), state["next_id"]
         self.rng.bit_generator.state = state["rng"]
+        if self.diverged.issuperset(self.trained):
+            raise InputError(f"{', '.join(self.trained)} diverged, and cannot be trained on. Name other members.")

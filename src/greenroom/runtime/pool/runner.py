@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -97,8 +98,12 @@ class PopulationRunner:
                 self._periodic_work()
             if ledger.limit_reached():
                 break
-            self._pulse()
-            self._scheme.advance(ledger.config.steps or math.inf)
+            self._stop.check()
+            if self._scheme.advance(ledger.config.steps or math.inf):
+                self._watchdog.note_progress()
+            else:
+                time.sleep(0.05)
+            ledger.reporter.tick()
         if ledger.done_at["evaluation"] < roster.env_steps:
             self._evaluate()
 
@@ -111,6 +116,7 @@ class PopulationRunner:
                     roster.recipes[name] = Recipe(**state["recipe"])
                 roster.crew.install(name, roster.recipes[name], state)
                 roster.note("restored", name)
+                self._scheme.restored(name)
 
     def _periodic_work(self) -> None:
         ledger, steps = self._ledger, self._roster.env_steps

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from collections import Counter
 from collections.abc import Mapping
 from statistics import fmean
@@ -35,7 +34,10 @@ class Sharing:
 
     between_turns = True
 
-    def __init__(self, roster: Roster, env: BatchedEnvironment, cluster: ClusterConfig) -> None:
+    def __init__(
+        self, roster: Roster, env: BatchedEnvironment, cluster: ClusterConfig, saved: Mapping[str, Any]
+    ) -> None:
+        """`saved` is its state, if the run is resumed: the member with the longest window may be gone by then."""
         self._roster, self._cluster = roster, cluster
         blueprint, config = roster.blueprint, roster.config
         self._rule = Rule.parse(config.select_policy_way)
@@ -44,6 +46,7 @@ class Sharing:
         )
         self._diets: dict[int, _Diet] = {}  # by lineage id
         longest = max((self._diet(name).windows for name in roster.recipes), key=lambda windows: windows.steps)
+        longest = dataclasses.replace(longest, steps=saved.get("window_steps", longest.steps))
         design = dataclasses.replace(blueprint.lineup().agents[0].replay_design(), windows=longest)
         design.require_streams(env.num_streams)
         self.replay, self._relay = design.build(blueprint.seed("replay")), Relay()
@@ -84,12 +87,11 @@ class Sharing:
             load_weights(self._double.network, portrait.weights)
             self._double_updates = portrait.updates
 
-    def advance(self, limit: float) -> None:
-        """One step of the environments, and all that it makes due."""
+    def advance(self, limit: float) -> bool:
+        """One step of the environments, and all that it makes due. False if no member is there to learn."""
         roster, collector, limiter = self._roster, self._collector, self.replay.limiter
         if not roster.active():
-            time.sleep(0.05)
-            return
+            return False
         if self._relay.round_is_over:
             self._close_round()
         if limiter.warm and self._relay.idle:
@@ -106,6 +108,12 @@ class Sharing:
         self._ticks += 1
         if roster.crew.house or self._ticks % self._cluster.block_steps == 0:
             self._teach()
+        return True
+
+    def restored(self, name: str) -> None:
+        """Its scores were those of weights that are lost."""
+        for scores in self._window.rounds:
+            scores.pop(name, None)
 
     def _teach(self) -> None:
         roster, replay, remote = self._roster, self.replay, self._roster.crew.house is None
@@ -151,6 +159,7 @@ class Sharing:
         """A request to stop may interrupt any trial. Nothing has changed then that would be done twice."""
         roster, config, window = self._roster, self._roster.config, self._window
         self.settle()
+        list(roster.ask("check", dict.fromkeys(roster.active(), ())))  # one that has diverged must not act or be copied
         if not len(window):
             window.add({k: fmean(v) for k, v in self._try_out(roster.active(), config.round_episodes).items()})
         self._exploit_if_due()
@@ -208,7 +217,7 @@ class Sharing:
     def state_dict(self) -> dict[str, Any]:
         own = {name: getattr(self, f"_{name}") for name in ("credit", "acting", "acted", "history", "exploited_at")}
         parts = {"collector": self._collector.state_dict(), "relay": self._relay.state_dict()}
-        return own | parts | {"window": self._window.rounds}
+        return own | parts | {"window": self._window.rounds, "window_steps": self.replay.windows.steps}
 
     def replay_state(self) -> dict[str, Any]:
         return self.replay.state_dict()
@@ -226,6 +235,7 @@ class Sharing:
             self.replay.load_state_dict(replay)
         if not self._collector.load_state_dict(state["collector"], continue_episodes=replay is not None):
             self.replay.cut()
+            self._relay.replay_open_episodes()
 
     def start(self) -> None:
         self._hand_over()

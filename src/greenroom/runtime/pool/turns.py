@@ -21,25 +21,32 @@ def water_level(spent: list[int], total: float) -> float:
 
 
 class Turns:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, roster: Roster, patience: float) -> None:
+        self._roster, self._patience = roster, patience
+        self._waiting_since: float | None = None
         self._spent = dict.fromkeys(roster.recipes, 0)
         self._recent: dict[str, list[float]] = {name: [] for name in roster.recipes}
         self._since_exploit = dict.fromkeys(roster.recipes, 0)  # episodes
-        self._exploited_at = 0  # steps of each member
+        self._exploited_at = dict.fromkeys(roster.recipes, 0)  # steps
         self._goals: dict[str, int] = {}  # of the turns that are under way
 
-    def advance(self, limit: float) -> None:
-        """One turn of each member, or the rest of it. `limit` is the budget of all steps."""
+    def advance(self, limit: float) -> bool:
+        """One turn of each member, or the rest of it. `limit` is the budget of all steps.
+
+        False if the rest of that belongs to members that are away. They keep their claim for `patience` seconds.
+        """
         roster, spent, active = self._roster, self._spent, self._roster.active()
         self._goals = {name: goal for name, goal in self._goals.items() if name in active} or self._next_goals(active)
         sound = [name for name in roster.trained if name not in roster.diverged]
+        if self._waiting_since is not None and time.monotonic() - self._waiting_since > self._patience and active:
+            sound = active
         others = roster.env_steps - sum(spent[name] for name in sound)
         share = water_level([spent[name] for name in sound], limit - others)
         owed = {name: math.ceil(min(goal, share)) - spent[name] for name, goal in self._goals.items()}
         if not (turns := {name: (steps,) for name, steps in owed.items() if steps > 0}):
             self._goals = {}
-            time.sleep(0.05)  # the rest of the budget belongs to members that are away
+            self._waiting_since = self._waiting_since or time.monotonic()
+            return False
         for name, turn in roster.ask("train", turns):
             start = roster.env_steps
             for steps, record in turn.episodes:
@@ -56,6 +63,11 @@ class Turns:
         if self._goals and all(spent[name] >= goal for name, goal in self._goals.items() if name in active):
             self._goals = {}
             self._exploit_if_due(active)
+        return True
+
+    def restored(self, name: str) -> None:
+        """Its scores were those of weights that are lost."""
+        self._recent[name], self._since_exploit[name], self._waiting_since = [], 0, None
 
     def _next_goals(self, active: list[str]) -> dict[str, int]:
         """A member that is behind takes a double turn."""
@@ -71,12 +83,13 @@ class Turns:
         self._recent[name] = [*self._recent[name], value][-_SCORED_EPISODES:]
 
     def _exploit_if_due(self, active: list[str]) -> None:
-        config, lead = self._roster.config, max(self._spent.values())
+        config = self._roster.config
+        steps = max((self._spent[name] - self._exploited_at[name] for name in active), default=0)
         played = all(self._since_exploit[name] >= config.pbt_period for name in active)
-        if config.evolves and active and played and lead - self._exploited_at >= config.pbt_min_steps:
+        if config.evolves and active and played and steps >= config.pbt_min_steps:
             for name, parent in self._roster.evolve({name: fmean(self._recent[name]) for name in active}).items():
                 self._recent[name] = list(self._recent[parent])
-            self._since_exploit, self._exploited_at = dict.fromkeys(self._spent, 0), lead
+            self._since_exploit, self._exploited_at = dict.fromkeys(self._spent, 0), dict(self._spent)
 
     def settle(self) -> None:
         pass
@@ -95,7 +108,9 @@ class Turns:
         return {"member_steps": self._spent[name]} | score
 
     def state_dict(self) -> dict[str, Any]:
-        return {name[1:]: getattr(self, name) for name in vars(self) if name != "_roster"}
+        return {
+            name: getattr(self, f"_{name}") for name in ("spent", "recent", "since_exploit", "exploited_at", "goals")
+        }
 
     def replay_state(self) -> None:
         return None
