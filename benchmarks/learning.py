@@ -38,7 +38,10 @@ DISCO = (
 )
 T_MAZE = "amago --env greenroom/TMaze-v0 --stop-at 0.99 --eval-episodes 32 --env-kwargs"
 SCALES = shlex.join(f"{Path(__file__).with_name('scales.py')}:{name}" for name in ("small", "large"))
-SCALES = f"amago --env {SCALES} --steps 60000 --best-metric small/return_mean --stop-at 0.99 --eval-episodes 32"
+SCALES = (
+    f"amago --env {SCALES} --steps 200000 --best-metric small/return_mean --stop-at 0.99 --eval-episodes 32 "
+    "--discount 0.8 --extra-discounts none --learning-rate 1e-3"
+)
 TASKS = {
     "dqn-cartpole": Task("dqn --env CartPole-v1 --steps 100000 --stop-at 475"),
     "impala-cartpole": Task("impala --env CartPole-v1 --steps 500000 --stop-at 475"),

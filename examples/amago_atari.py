@@ -31,7 +31,7 @@ COUNTS = {
     "test_timesteps": (108_000, "the same, for the closing test"),
     "ckpt_interval": (50, "epochs between checkpoints"),
     "dset_max_size": (20_000, "trajectories of 3 x max_seq_len steps that replay holds"),
-    "ckpt": (None, "go back to this epoch's checkpoint"),
+    "ckpt": (None, "the newest trial goes back to this epoch's checkpoint"),
     "dloader_workers": (8, "above 0, one thread reads ahead"),
 }
 
@@ -74,6 +74,8 @@ settings |= {
     "eval_steps": args.val_timesteps * actors,
     "best_metric": "human_normalized",
     "checkpoint_every": args.ckpt_interval * epoch,
+    "keep_checkpoints": None,
+    "checkpoint_every_seconds": 3600,
     "prefetch": args.dloader_workers > 0,
     "precision": "bfloat16" if args.mixed_precision == "bf16" else "float32",
     "wandb_project": None if args.no_log else os.environ.get("WANDB_PROJECT"),
@@ -87,13 +89,21 @@ def checkpoint_of(folder):
     raise gr.InputError(f"{folder} has checkpoints of the epochs {sorted({each // epoch for each in numbers})}.")
 
 
+def folder_of(trial):
+    return args.buffer_dir / f"{args.run_name}_atari_l_{args.max_seq_len}_cnn_{args.cnn}_trial_{trial}"
+
+
 def run(trial):
-    folder = args.buffer_dir / f"{args.run_name}_atari_l_{args.max_seq_len}_cnn_{args.cnn}_trial_{trial}"
+    folder = folder_of(trial)
     own = settings | {"seed": trial} | {k: v for path in args.configs for k, v in config_file.read(path).items()}
     if args.mode == "collect":
         gr.train("amago", dir=folder, **own)
         return
-    if args.ckpt is None:
+    if (
+        args.ckpt is None
+        or not RunFolder(folder).holds_run()
+        or (trial + 1 < args.trials and folder_of(trial + 1).exists())
+    ):
         gr.train("amago", dir=folder, resume=True, **own)
     else:
         gr.resume(folder, checkpoint=checkpoint_of(folder), **own)

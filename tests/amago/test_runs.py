@@ -141,8 +141,19 @@ def test_collectors_may_come_first_and_resume_and_never_repeat_each_other():
     assert summary("run/collectors/a")["env_steps"] == 100
     with pytest.raises(gr.InputError, match="The learner has memory_size=8"):
         gr.train("amago", dir="run", mode="collect", memory_size=16)
+    with pytest.raises(gr.InputError, match="The learner has max_seq_len=4"):
+        gr.train("amago", dir="run", mode="collect", max_seq_len=2)
+    with pytest.raises(gr.InputError, match="would delete the oldest"):
+        amago(dir="other", mode="learn", replay_dir="run/buffer", max_replay_size=30)
     assert main(["delete-replay", "run"]) == 0
     assert not list(Path("run/buffer/fifo").iterdir())
+
+
+def test_a_run_whose_replay_was_deleted_warms_up_again():
+    before = amago(steps=200, min_replay_size=100).updates
+    gr.delete_replay("run")
+    assert gr.resume("run", steps=260).updates == before > 0
+    assert gr.resume("run", steps=360).updates > before
 
 
 def test_a_learner_waits_for_data_and_outlives_a_killed_collector():

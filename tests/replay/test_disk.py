@@ -25,8 +25,8 @@ SPEC = environment_spec(
 SLIDING = Windows(steps=8, period=2, slides=True)
 
 
-def build(folder="buffer", windows=SLIDING, capacity=10_000, spec=SPEC, file_steps=20, **options):
-    limiter = RateLimiter(min_size=capacity, samples_per_insert=1, batch_size=1)
+def build(folder="buffer", windows=SLIDING, capacity=10_000, spec=SPEC, file_steps=20, min_size=1, **options):
+    limiter = RateLimiter(min_size=min_size, samples_per_insert=1, batch_size=1)
     disk = folder and DiskOptions(folder=Path(folder), file_steps=file_steps, **options)
     return ReplayDesign(
         spec=spec, capacity=capacity, windows=windows, selector=Uniform(), limiter=limiter, disk=disk
@@ -101,8 +101,8 @@ def test_the_oldest_files_go_and_demonstrations_stay():
     for episode in range(20):
         play([replay], [10], episode)
     assert set(replay.sample(500)[1].observation["tick"][:, 0, 0]) == {99, *range(14, 20)}
-    assert (replay.size, len(list(Path("buffer/fifo").iterdir()))) == (65, 3)
-    assert (gr.delete_replay("buffer"), build().size, gr.delete_replay("buffer", protected=True)) == (3, 5, 1)
+    assert replay.size == 65
+    assert (gr.delete_replay("buffer"), build().size, gr.delete_replay("buffer", protected=True)) == (6, 5, 1)
 
 
 @pytest.mark.parametrize("harm", ["deleted", "cut short", "records", "images", "emptied"])
@@ -126,6 +126,27 @@ def test_another_tasks_files_are_refused_and_kept():
     with pytest.raises(gr.InputError, match="another task"):
         build(spec=environment_spec(SPEC.observations, specs.DiscreteArray(4)), capacity=1)
     assert list(Path("buffer/fifo").iterdir())
+
+
+def test_a_foreign_file_stops_its_collector_but_not_a_learner_at_work(caplog, monkeypatch):
+    monkeypatch.setattr("greenroom.replay.disk.replay._RESCAN_SECONDS", 0)
+    other = environment_spec(SPEC.observations, specs.DiscreteArray(4))
+    learner, early = build(), build(spec=other, writes_only=True)
+    play([learner], [30])
+    play([early], [30], 7)
+    assert set(learner.sample(20)[1].observation["tick"][:, 0, 0]) == {0}
+    assert "goes on without it" in caplog.text
+    with pytest.raises(gr.InputError, match="another task"):
+        build(spec=other, writes_only=True)
+
+
+def test_steps_earn_nothing_until_those_of_warm_up_can_be_sampled():
+    replay = build(min_size=15, file_steps=1000)
+    replay.limiter.join("main")
+    play([replay], [3, 9, 20])
+    assert (replay.size, replay.limiter.batches_due("main", 1)) == (32, 1)
+    play([replay], [4], 3)
+    assert (replay.size, replay.limiter.batches_due("main", 1)) == (36, 5)
 
 
 def test_a_saved_state_carries_on_its_open_episodes():

@@ -37,6 +37,8 @@ from greenroom.runtime.reporter import Progress
 
 log = logging.getLogger("greenroom")
 
+_SHARED_CAPACITY = 5_000_000
+
 
 class Assembly(ABC):
     """`stack` closes the environments, threads and processes, and gives this process its global state back."""
@@ -51,6 +53,8 @@ class Assembly(ABC):
         self.storage = StorageConfig.pick(plan.values).with_storage(default)
         if self.storage.mode != "both" and self.config.actors:
             raise InputError(f"A run whose mode is {self.storage.mode} is one process. Start more collectors instead.")
+        if self.storage.mode == "learn" and self.config.episodes:
+            raise InputError("A learner plays no episodes. Give it steps.")
         if self.storage.collector:  # or all would play the same episodes
             self.config = dataclasses.replace(
                 self.config, seed=seeding.derive(self.config.seed, self.storage.collector)
@@ -67,10 +71,13 @@ class Assembly(ABC):
         budget = Budget(steps=config.steps, num_envs=total, demonstrations=DEMONSTRATIONS in plan.code)
         eval_source, seed = self.source.for_evaluation(plan.code.get("eval_env")), config.seed
         self.config = config.for_budget(budget.horizon(spec), spec, episode_limit=eval_source.episode_limit)
+        values = plan.values
+        if self.storage.mode == "learn":  # its budget says nothing about how much others will collect
+            values = {"max_replay_size": _SHARED_CAPACITY} | values
         judge = partial(_run_evaluator, eval_source, seeding.derive(seed, "evaluation env"))
         self.blueprint = Blueprint(
             agent=plan.agent,
-            agent_config=plan.agent.config_type.pick(plan.values),
+            agent_config=plan.agent.config_type.pick(values),
             parts=plan.parts(),
             budget=budget,
             seating="single" if spec.players == 1 else "shared" if config.self_play else "per seat",
@@ -120,6 +127,11 @@ class Assembly(ABC):
         if steps < least or design.windows.period is None:  # only sequences gain much from short episodes
             raise InputError(f"Learning would never start: {reason}")
         log.warning("Learning will start only if episodes are short: %s", reason)
+
+    def _check_found(self, replay: DiskReplay) -> None:
+        if replay.size:
+            replay.require_room()
+            log.warning("Replay starts with the %s steps that its folder holds already.", f"{replay.size:,}")
 
     def _load_origin(self, learners: Mapping[str, Learner]) -> dict[str, Any]:
         """Returns the learners' states that were loaded, if `init_from` is a checkpoint."""

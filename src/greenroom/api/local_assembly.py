@@ -41,7 +41,8 @@ class LocalAssembly(Assembly):
 
         replays = Replays()
         for i, (name, design) in enumerate(self.designs.items()):
-            design.require_limiter()
+            if self.storage.mode != "collect":
+                design.require_limiter()
             replays[name] = design.build(blueprint.seed("replay") + i)
         lineup.make_networks(compute)
         mode, learnings = self.storage.mode, {}
@@ -53,7 +54,9 @@ class LocalAssembly(Assembly):
         self._disks = [replay for replay in replays.values() if isinstance(replay, DiskReplay)]
         policy, sink = lineup.policy("train"), lineup.sink([replay.add for replay in replays.values()])
         if mode == "collect":  # one that joins late explores as the run does by then
-            self._follower = follower = apart.Follower(RunFolder(plan.home.parents[1]), lineup)
+            self._follower = follower = apart.Follower(
+                RunFolder(plan.home.parents[1]), lineup, self.storage.replay_dir and str(self.storage.replay_dir)
+            )
             policy = Clocked(policy, lambda steps: max(steps, follower.learner_steps))
             follower.refresh()
         collector: Collector | apart.Pacer
@@ -73,6 +76,8 @@ class LocalAssembly(Assembly):
     def start_afresh(self) -> None:
         if self.storage.mode == "both" and not any(disk.size for disk in self._disks):
             self._check_budget(self.program.learnings[self.lineup.names[0]].learner)
+        for disk in self._disks:
+            self._check_found(disk)
         self._load_origin({name: learning.learner for name, learning in self.program.learnings.items()})
         self.program.collector.start()
         # An environment's state may hold something that cannot be saved: better to learn that now.

@@ -12,12 +12,15 @@ from greenroom.core.errors import InputError
 from greenroom.core.protocols import Record
 from greenroom.networks.custom import load_weights
 from greenroom.replay import DiskReplay
-from greenroom.runs import snapshots
+from greenroom.runs import config_file, snapshots
 from greenroom.runs.folder import RunFolder
+from greenroom.runtime.config import StorageConfig
 from greenroom.runtime.interrupts import Stopping
 from greenroom.runtime.lineup import Lineup
 
 log = logging.getLogger("greenroom")
+
+_RESTART_SECONDS = 30  # a learner that is being resumed still says that it has finished
 
 
 class Pacer:
@@ -62,28 +65,37 @@ class Pacer:
 class Follower:
     """Keeps a collector's network on the learner's latest snapshot."""
 
-    def __init__(self, shared: RunFolder, lineup: Lineup) -> None:
-        self.learner_steps = 0
+    def __init__(self, shared: RunFolder, lineup: Lineup, replay_dir: str | None) -> None:
+        self.learner_steps, self._folder, self._agrees = 0, {"replay_dir": replay_dir}, False
+        self._started_at, self._saw_it_work = time.monotonic(), False
         self._shared, self._lineup, self._seen = shared, lineup, (0, 0)
 
+    def _require_same_settings(self) -> None:
+        """The learner may have started after this collector chose its own."""
+        saved, ours = config_file.read(self._shared.config), self._lineup.agents[0].config
+        theirs = type(ours).pick(saved).given() | {"replay_dir": StorageConfig.pick(saved).replay_dir}
+        for name, value in ({name: getattr(ours, name) for name in ours.names("fixed")} | self._folder).items():
+            if theirs.get(name, value) != value:
+                raise InputError(
+                    f"The learner has {name}={theirs[name]}, and this collector {value}. Start it again without "
+                    "that setting, and it will take the learner's."
+                )
+
     def refresh(self) -> None:
+        if not self._agrees and self._shared.holds_run():
+            self._require_same_settings()
+            self._agrees = True
         path = self._shared.snapshots / "latest.safetensors"
         with contextlib.suppress(FileNotFoundError, files.DamagedFile):  # a network disk may show it late
             if (stamp := ((status := path.stat()).st_mtime_ns, status.st_ino)) != self._seen:
                 snapshot = snapshots.read(path)
-                ours, theirs = self._lineup.agents[0].config, snapshot.description["settings"]
-                for name in ours.names("architecture"):
-                    value = list(each) if isinstance(each := getattr(ours, name), tuple) else each
-                    if theirs.get(name, value) != value:
-                        raise InputError(
-                            f"The learner has {name}={theirs[name]}, and this collector {value}. Start it again "
-                            "without that setting, and it will take the learner's."
-                        )
                 load_weights(self._lineup.network, snapshot.weights)
                 self.learner_steps, self._seen = snapshot.description["env_steps"], stamp
 
     def stop_with_learner(self) -> None:
-        if self._shared.status() == "finished":
+        finished = self._shared.status() == "finished"
+        self._saw_it_work |= not finished
+        if finished and (self._saw_it_work or time.monotonic() - self._started_at > _RESTART_SECONDS):
             log.warning("The learner has finished, so this collector does too.")
             raise Stopping
 

@@ -34,6 +34,9 @@ class Critics(nn.Module):
         for before, after in itertools.pairwise((inputs, *config.head_sizes, outputs)):
             self.weights.append(torch.empty(config.num_critics, before, after).uniform_(-1, 1) / before**0.5)
             self.biases.append(torch.empty(config.num_critics, 1, after).uniform_(-1, 1) / before**0.5)
+        if not self._tabular:
+            # As one small input among the state's many, the action would be ignored until the policy had settled.
+            self.weights[0].detach()[:, self._width : -1] *= (inputs / (actions if continuous else 1)) ** 0.5
         self.register_buffer("centres", bin_centres(config.num_bins, config.max_value) if classes else None, False)
         self.register_buffer("horizons", (1 + 1 / (1 - discounts)).log()[:, None], persistent=False)
 

@@ -117,7 +117,7 @@ class AMAGOLearner:
     @torch.no_grad()
     def _advantages(self, state: Tensor, action: Tensor, value: Tensor, policy: Distribution) -> Tensor:
         if not self._classes:
-            return value - self.values(self.critics(state, self._tried(policy))).mean(0)
+            return (value - self.values(self.critics(state, self._tried(policy))).mean(0)) / self.scale.current()[1]
         others = torch.stack([policy.sample() for _ in range(_BASELINE_SAMPLES)]).detach()
         gaps = value - self.values(self.critics(state, others)).mean(0)
         return (gaps * (others != action).any(-1)).mean(0)  # rounding must not make an action better than itself
@@ -145,7 +145,7 @@ class AMAGOLearner:
             metrics["online_loss"] = -mean(scale.normalized(hoped.amin(0)))
             loss = loss + config.online_coeff * metrics["online_loss"]
         if config.offline_coeff:
-            advantage = self._advantages(state, action, value, policy) / scale.current()[1]
+            advantage = self._advantages(state, action, value, policy)
             weights = cloning_weights(advantage, config.cloning_filter)
             metrics |= {"cloning_loss": -mean(weights * policy.log_probability(action)), "cloned_share": mean(weights)}
             loss = loss + config.offline_coeff * metrics["cloning_loss"]

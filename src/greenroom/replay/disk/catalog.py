@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from greenroom.core import files
+from greenroom.core.errors import InputError
 from greenroom.replay.disk.trajectories import END, START, STEPS, SUFFIX, TrajectoryFile
 from greenroom.replay.layout import Windows
 
@@ -48,6 +49,7 @@ class Catalog:
         self.open = functools.lru_cache(_CACHED_FILES)(lambda name: TrajectoryFile.open(folder / name))
         self._entries: dict[str, Entry] = {}
         self._damaged: set[str] = set()
+        self.in_use = False  # from then on, a file that does not fit is passed over and no longer refused
         self._arrange()
 
     def _arrange(self) -> None:
@@ -62,10 +64,25 @@ class Catalog:
         except (FileNotFoundError, files.DamagedFile) as error:
             self.drop(name, error)
             return
-        self._check(file)
+        try:
+            self._check(file)
+        except InputError as error:
+            if not self.in_use:
+                raise
+            self.drop(name, error)
+            return
         self._entries[name] = Entry(
             int(file.segments[:, STEPS].sum()), int(items_of(file, self._windows).sum()), file.nbytes
         )
+
+    def check_one(self) -> None:
+        """For a collector, whose files must fit those that are there."""
+        for name in sorted(listing(self.folder))[:1]:
+            with contextlib.suppress(FileNotFoundError, files.DamagedFile):
+                self._check(self.open(name))
+
+    def fifo_steps(self) -> int:
+        return sum(entry.steps for name, entry in self._entries.items() if name.startswith(FIFO))
 
     def add(self, name: str) -> None:
         self._admit(name)

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import math
 import time
 import uuid
@@ -25,6 +26,8 @@ from greenroom.replay.disk.segmenter import Segmenter, joined, separated
 from greenroom.replay.disk.trajectories import END, LOW, START, STEPS, SUFFIX, Segment, TrajectoryFile
 from greenroom.replay.layout import POSITION, STATE, Windows
 from greenroom.replay.limiter import RateLimiter
+
+log = logging.getLogger("greenroom")
 
 _ROW_BITS = 32  # a row's number in a batch is its file's place there, and then its place in that file
 _MOST_RECORD_BYTES = 1 << 18  # of a file: reading any window decompresses them all
@@ -85,7 +88,10 @@ class DiskReplay(BaseReplay):
         self._closed: list[Segment] = []
         self._catalog = Catalog(options.folder, windows, self._check)
         self._writer, self._written_at, self._scanned_at = uuid.uuid4().hex[:8], 0, -math.inf
+        if options.writes_only:
+            self._catalog.check_one()
         self.refresh()
+        self._catalog.in_use = True
 
     @property
     def size(self) -> int:
@@ -93,7 +99,8 @@ class DiskReplay(BaseReplay):
 
     @property
     def num_items(self) -> int:
-        return self._catalog.items
+        """0 until warm-up's steps are really in files."""
+        return self._catalog.items if self.size >= self.limiter.min_size else 0
 
     @property
     def has_legal_moves(self) -> bool:
@@ -103,6 +110,14 @@ class DiskReplay(BaseReplay):
     def nbytes(self) -> int:
         """On disk."""
         return self._catalog.nbytes
+
+    def require_room(self) -> None:
+        """For a new run, which must not delete a data set that it was merely pointed at."""
+        if (found := self._catalog.fifo_steps()) > self.capacity:
+            raise InputError(
+                f"{self._options.folder} holds {found:,} steps, and max_replay_size={self.capacity:,} would delete the "
+                "oldest. Raise it, or move the files to protected/."
+            )
 
     def _check(self, file: TrajectoryFile) -> None:
         self._layout = self._layout or file.layout
@@ -121,7 +136,8 @@ class DiskReplay(BaseReplay):
         """Takes in what other processes have written, at most once a second. Those steps count towards warm-up."""
         if not self._options.writes_only and time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
             self._catalog.rescan()
-            self._catalog.evict(self.capacity)
+            if self._catalog.in_use:
+                self._catalog.evict(self.capacity)
             self.limiter.steps = max(self.limiter.steps, self.size)
             self._scanned_at = time.monotonic()
 
@@ -150,9 +166,17 @@ class DiskReplay(BaseReplay):
             items += int(count_items(np.array(segment.steps), np.array(ahead), self.windows))
             if self._is_full(self._closed):
                 self.flush()
-        self._record_insert(steps, items)
-        if self._closed and self.limiter.warm and not (self.num_items or self._options.writes_only):
-            self.flush()  # the learner would wait for a whole file
+        if self._closed and not self._options.writes_only and self._is_awaited():
+            self.flush()
+        if self.num_items or self._options.writes_only:
+            self._record_insert(steps, items)
+        else:  # what cannot be sampled yet earns nothing
+            self.limiter.record_insert(steps=steps, items=0)
+
+    def _is_awaited(self) -> bool:
+        """Whether the complete segments would end warm-up, or add much to a replay that is still small."""
+        steps = sum(each.steps for each in self._closed)
+        return 8 * steps >= self.size if self.num_items else self.size + steps >= self.limiter.min_size
 
     def _is_full(self, segments: list[Segment]) -> bool:
         steps = sum(each.steps for each in segments)
@@ -198,14 +222,14 @@ class DiskReplay(BaseReplay):
         return Draw(self._rng.integers(self._choices(), size=count), None)
 
     def _choices(self) -> int:
-        if not self.num_items:
+        if not self._catalog.items:
             raise RunError(f"{self._options.folder} holds no trajectories any more.")
-        return self.num_items * (self.windows.steps if self.windows.slides else 1)
+        return self._catalog.items * (self.windows.steps if self.windows.slides else 1)
 
     def read(self, draw: Draw, *, packed: bool = False, windows: Windows | None = None) -> Batch:
         """An item whose file has gone or is damaged gives way to another."""
         while True:
-            items, shifts = np.divmod(draw.ids % self._choices(), self._choices() // self.num_items)
+            items, shifts = np.divmod(draw.ids % self._choices(), self._choices() // self._catalog.items)
             numbers, place = np.unique(self._catalog.edges.searchsorted(items, "right") - 1, return_inverse=True)
             names = [self._catalog.names[number] for number in numbers]
             try:
@@ -217,7 +241,7 @@ class DiskReplay(BaseReplay):
                     raise RunError(f"Cannot read from {self._options.folder}: {error}") from None
 
     def _drop_faulty(self, names: list[str]) -> bool:
-        before = self.num_items
+        before = self._catalog.items
         for name in names:
             try:
                 file = TrajectoryFile.open(self._options.folder / name)
@@ -228,7 +252,7 @@ class DiskReplay(BaseReplay):
                 self._catalog.drop(name, error)
             except lz4.block.LZ4BlockError:
                 self._catalog.drop(name, files.damaged(file.path, "an image does not decompress"))
-        return self.num_items < before
+        return self._catalog.items < before
 
     def _read(
         self,
@@ -275,4 +299,6 @@ class DiskReplay(BaseReplay):
         self._closed = [Segment(separated(rows), *rest) for rows, *rest in state["closed"]]
         self.limiter.load_state_dict(state["limiter"])
         self._rng.bit_generator.state = state["rng"]
+        if self.limiter.samples and not self.num_items:
+            log.warning("%s holds only %s steps, so replay warms up again.", self._options.folder, f"{self.size:,}")
         self._encoder.continue_from(self._segmenter.open_steps())
