@@ -2,14 +2,16 @@
 
 import contextlib
 import json
+import re
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from greenroom.agents.definition import Agent
-from greenroom.api import evaluation, recording, storage, training
+from greenroom.api import evaluation, recording, seeds, storage, training
 from greenroom.api.plan import MEMBER_AGENT, is_population, layered, presets_of, setting_classes, with_preset
 from greenroom.api.registry import BUILT_IN, find_agent
 from greenroom.cli.flags import Parser, add_settings, flag
@@ -85,28 +87,61 @@ def _read_training(arguments: list[str]) -> dict[str, Any]:
     parser.add_argument("agent", metavar="AGENT", help=f"{', '.join(BUILT_IN)}, population, or CODE for your own")
     parser.add_argument("--dir", help="the run folder (default: a new one under runs/)")
     parser.add_argument("--resume", action="store_true", help="continue the run in --dir, if there is one")
+    parser.add_argument("--seeds", nargs="+", action="extend", metavar="S", help="a run for each, in DIR/seed-S")
     agent = _subject(arguments, "agent", "greenroom train dqn --env CartPole-v1") or "dqn"
     _add_run_flags(
         parser, find_agent(_member_agent(arguments) if is_population(agent) else agent), is_population(agent)
     )
-    return _read_run_flags(parser, arguments)
+    values = _read_run_flags(parser, arguments)
+    if "seed" in values and "seeds" in values:
+        raise InputError("Give either --seed or --seeds, not both.")
+    return values
 
 
-def train(arguments: list[str]) -> None:
-    _report(training.train(**_read_training(arguments)))
+def train(arguments: list[str]) -> int:
+    values = _read_training(arguments)
+    if "seeds" in values:
+        return _train_seeds(arguments, layered(values.pop("config", None), values))
+    _report(training.train(**values))
+    return 0
+
+
+def _train_seeds(arguments: list[str], given: dict[str, Any]) -> int:
+    settings = _checked(given)
+    if "resume" in given and "dir" not in given:
+        raise InputError("--resume needs the --dir of the runs to continue.")
+    label = re.sub(r"\W+", "-", given["agent"].rpartition(":")[2])
+    parent = Path(given.get("dir", f"runs/{label}-seeds-{time.strftime('%Y%m%d-%H%M%S')}"))
+    only_seeds = Parser("greenroom train", "", add_help=False)
+    only_seeds.add_argument("--seeds", nargs="+")
+    common = only_seeds.parse_known_args(arguments)[1]
+    status = seeds.train_each(common, parent, seeds.unfinished(parent, settings, given))
+    if not status:
+        print(f"Compare the seeds: {RunFolder(parent).command('report')}")
+    elif status != 2:
+        again = f"--resume --dir={shlex.quote(str(parent))}"
+        print(f"To go on with all the seeds, repeat the command with {again}", file=sys.stderr)
+    return status
 
 
 def checked_training(arguments: list[str]) -> dict[str, Any]:
     """The settings of `train`, checked as far as is possible away from the files and code that they name."""
     values = _read_training(arguments)
-    values = layered(values.pop("config", None), values)
+    return _checked(layered(values.pop("config", None), values))
+
+
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
+    values = dict(given)
     if "env" not in values and not values.get("resume"):
         raise InputError("No environment was given. Name one, as in --env CartPole-v1.")
     population = is_population(values["agent"])
     agent = find_agent(values.get(MEMBER_AGENT, "dqn") if population else values["agent"])
     for settings in setting_classes(agent, population):
         values |= settings.pick(values).given()
-    with_preset(agent, values["preset"], {}, population)
+    preset = with_preset(agent, values["preset"], {}, population)
+    if "seeds" in values:
+        values |= {name: preset[name] for name in seeds.LIMITS if name in preset and name not in given}
+        values["seeds"] = seeds.checked(values["seeds"], values)
     return values
 
 

@@ -95,8 +95,9 @@ def _slurm(parser: Parser, flags: list[str], command: list[str]) -> int:
     config, own = slurm.SlurmConfig.pick(values), ["--own-replay-node"] * ("own_replay_node" in values)
     if settings := _training(command, config.nodes):
         folder = str(settings.get("dir") or f"runs/{_new_name(config.job_name)}")
-        if Path(folder, "run.json").expanduser().exists() and not settings.get("resume"):
-            raise InputError(f"{folder} holds a run already. Continue it with --resume, or choose another --dir.")
+        for path in (Path(folder), *(Path(folder, f"seed-{seed}") for seed in settings.get("seeds", ()))):
+            if (path / "run.json").expanduser().exists() and not settings.get("resume"):
+                raise InputError(f"{path} holds a run already. Continue it with --resume, or choose another --dir.")
         if settings.get("replay_node") == "own":
             if config.nodes < 2:
                 raise InputError("replay_node=own needs a node besides the learner's. Raise --nodes.")

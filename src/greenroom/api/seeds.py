@@ -1,0 +1,106 @@
+"""One run for each of several seeds, in neighbouring folders."""
+
+import logging
+import signal
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from greenroom.api.plan import DEMONSTRATIONS, Plan
+from greenroom.core.errors import InputError
+from greenroom.core.settings import Natural, check
+from greenroom.runs import config_file
+from greenroom.runs.folder import RunFolder
+
+log = logging.getLogger("greenroom")
+
+LIMITS = ("steps", "episodes", "iterations", "stop_at")
+
+
+def checked(seeds: Sequence[Any], settings: Mapping[str, Any]) -> list[int]:
+    """Refuses settings under which the runs would depend on one another, or the first would never end."""
+    numbers = check("seeds", seeds, list[Natural])
+    if repeated := [seed for seed, count in Counter(numbers).items() if count > 1]:
+        raise InputError(f"--seeds names {repeated[0]} more than once. Give each seed once.")
+    if settings["replay_dir"] is not None:
+        raise InputError("With --seeds, the runs would share --replay-dir. Leave it out, and each has its own replay.")
+    if settings["mode"] == "collect" or (settings["mode"] == "learn" and DEMONSTRATIONS not in settings):
+        raise InputError(
+            "A learner and its collectors run at the same time, and --seeds runs one seed after another. Start each "
+            "with its own --seed and --dir, or give the learner --demonstrations."
+        )
+    if not settings.get("resume"):
+        _require_complete(settings)
+    return numbers
+
+
+def _require_complete(settings: Mapping[str, Any]) -> None:
+    if "env" not in settings:
+        raise InputError("No environment was given. Name one, as in --env CartPole-v1.")
+    if all(settings.get(name) is None for name in LIMITS):
+        raise InputError("With --seeds, each run must end before the next starts. Give --steps or --episodes.")
+
+
+def folder_of(parent: Path, seed: int) -> RunFolder:
+    return RunFolder(parent / f"seed-{seed}")
+
+
+def unfinished(parent: Path, settings: Mapping[str, Any], given: Mapping[str, Any]) -> list[int]:
+    """The seeds that have training to do, each with a folder that is free. `given` lacks the defaults."""
+    if RunFolder(parent).holds_run():
+        raise InputError(f"{parent} holds a run of its own, so the seeds cannot go inside it. Choose another --dir.")
+    seeds = []
+    for seed in settings["seeds"]:
+        folder = folder_of(parent, seed)
+        if not (settings.get("resume") and folder.holds_run()):
+            folder.require_vacant()
+            _require_complete(settings)
+        elif _is_finished(folder, {**given, "seed": seed}):
+            log.info("Seed %s has finished already.", seed)
+            continue
+        with folder.locked():  # nobody else is training there, and it can be written
+            seeds.append(seed)
+    return seeds
+
+
+def _is_finished(folder: RunFolder, given: Mapping[str, Any]) -> bool:
+    """A new limit lets a finished run go on. Another experiment's run is refused, finished or not."""
+    saved = config_file.read(folder.config)
+    changes = {name: value for name, value in given.items() if name not in ("dir", "resume", "seeds", "address")}
+    plan = Plan.for_resume(saved, changes)
+    before, after = (each.values | each.code_names() for each in (Plan.for_resume(saved, {}), plan))
+    plan.require_resumable(before, after)
+    return folder.status() == "finished" and all(before.get(name) == after.get(name) for name in LIMITS)
+
+
+def train_each(arguments: Sequence[str], parent: Path, seeds: Sequence[int]) -> int:
+    """Runs `greenroom train` on each seed until one fails or is stopped, and returns the exit status.
+
+    Each gets a new process, because users' modules keep state, such as a network that is trained in place.
+    """
+    signals: list[int] = []
+    child: subprocess.Popen[bytes] | None = None
+
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        signals.append(number)
+        if child:
+            child.send_signal(number)
+
+    before = {each: signal.signal(each, pass_on) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        for place, seed in enumerate(seeds, 1):
+            log.info("Seed %s (%s of %s)", seed, place, len(seeds))
+            own = [f"--seed={seed}", f"--dir={folder_of(parent, seed).path}"]
+            child = subprocess.Popen([sys.executable, "-P", "-m", "greenroom", "train", *arguments, *own])
+            if signals:  # it came before there was a process to hear it
+                child.send_signal(signals[0])
+            if (status := child.wait()) or signals:
+                return 128 + signals[0] if signals else status if status > 0 else 1
+        return 0
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)

@@ -1,0 +1,13 @@
+"""`greenroom report`, which loads no torch."""
+
+from greenroom.api import reporting
+from greenroom.cli.flags import Parser
+
+
+def report(arguments: list[str]) -> None:
+    parser = Parser("greenroom report", "Compare runs in one HTML file. This imports no code that they name.")
+    parser.add_argument("dirs", metavar="DIR", nargs="+", help="a run folder, or a folder that holds some")
+    parser.add_argument("--out", metavar="FILE.html", help="default: report.html; only a report is ever replaced")
+    values = parser.read(arguments)
+    path = reporting.report(values.pop("dirs"), **values)
+    print(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB).")

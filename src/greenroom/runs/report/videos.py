@@ -1,0 +1,51 @@
+"""Picks the videos that fit in a page, and embeds them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from greenroom.runs.report.folders import Run, in_natural_order
+from greenroom.runs.report.grouping import Comparison
+from greenroom.runs.report.markup import Html, counted, data_url, fold, note, tag
+
+MOST_BYTES = 20_000_000
+MOST_VIDEOS = 12
+
+
+def _videos(run: Run) -> list[Path]:
+    """The best policy's, and then the newest. A link could put any private file into the page."""
+    paths = [path for path in (run.path / "videos").glob("*.mp4") if path.is_file() and not path.is_symlink()]
+    return sorted(paths, key=lambda path: (path.stem == "best", in_natural_order(path.stem)), reverse=True)
+
+
+def choose(comparisons: Sequence[Comparison]) -> set[Path]:
+    """Every group gets one before any gets two, and every seed likewise."""
+    queue = [
+        (rank, place, path)
+        for comparison in comparisons
+        for group in comparison.groups
+        for place, own in enumerate(filter(None, map(_videos, group.runs)))
+        for rank, path in enumerate(own)
+    ]
+    chosen, room = set[Path](), MOST_BYTES
+    for *_, path in sorted(queue):
+        if len(chosen) < MOST_VIDEOS and (size := path.stat().st_size) <= room:
+            chosen.add(path)
+            room -= size
+    return chosen
+
+
+def gallery(runs: Sequence[Run], chosen: set[Path]) -> Html:
+    figures, left_out = [], []
+    for run in runs:
+        paths = _videos(run)
+        for path in filter(chosen.__contains__, paths):
+            player = tag("video", src=data_url("video/mp4", path.read_bytes()), controls="", loop="", muted="")
+            figures.append(tag("figure", player, tag("figcaption", f"{run.name}: {path.name}")))
+        if rest := [path.name for path in paths if path not in chosen]:
+            left_out.append(f"{rest[0] if len(rest) == 1 else counted(len(rest), 'video')} of {run.name}")
+    limit = f"A report holds at most {MOST_VIDEOS} videos, of {MOST_BYTES / 1e6:g} MB together."
+    return fold(
+        "Videos",
+        tag("div.grid.videos", *figures) if figures else "",
+        note(f"{limit} Left out: {'; '.join(left_out)}.") if left_out else "",
+    )

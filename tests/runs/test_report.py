@@ -1,0 +1,392 @@
+import base64
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tomli_w
+from support import TESTS, assert_same_training, contents, flags, population, summary, train
+
+import greenroom as gr
+from greenroom.cli.main import main
+from greenroom.runs.folder import RunFolder
+from greenroom.runs.report import charts, logs, members, progress, timing, videos
+from greenroom.runs.report.folders import read_runs
+from greenroom.runs.report.grouping import INCIDENTAL, compare
+from greenroom.runs.report.statistics import Curve, bootstrap_interval, combine, interquartile_mean
+from greenroom.runtime.cluster.config import ClusterConfig
+from greenroom.runtime.config import DeviceConfig, RunConfig
+
+UNNAMED = "<python object>"
+
+
+def fake(name, seed=0, returns=(), tuned=(), changes=(), told=None, **settings):
+    """A run folder, with an evaluation every 100 steps."""
+    (path := Path(name, "logs")).mkdir(parents=True)
+    values = {"format": 1, "agent": "dqn", "env": "Maze-v0", "seed": seed, "discount": 0.9} | settings
+    (path.parent / "config.toml").write_text(tomli_w.dumps(values))
+    record = {"format": 1, "machine": "abacus", "tuned": tuned, "changes": changes}
+    (path.parent / "run.json").write_text(json.dumps(record))
+    if told:
+        (path.parent / "summary.json").write_text(json.dumps({"format": 1} | told))
+    if returns:
+        write_log(name, "evaluator", return_mean=returns)
+
+
+def write_log(name, role, **columns):
+    count = len(next(iter(columns.values())))
+    columns = {"env_steps": range(0, 100 * count, 100), "wall_seconds": range(count)} | columns
+    with Path(name, "logs", f"{role}.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+
+
+class Page(HTMLParser):
+    def __init__(self, *dirs):
+        super().__init__()
+        self.tags, self.words, self.rows = [], [], []
+        self.source = gr.report(*dirs).read_text()
+        self.feed(self.source)
+        self.text = " ".join(self.words)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        self.rows += [[]] * (tag == "tr")
+
+    def handle_data(self, data):
+        self.words.append(data)
+        if self.rows:
+            self.rows[-1].append(data)
+
+    def row(self, first):
+        return next(row for row in self.rows if row[0] == first)[1:]
+
+    def embedded(self, kind):
+        return [base64.b64decode(each["src"].partition(",")[2]) for tag, each in self.tags if tag == kind]
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The lines of every chart against steps, by title. Nothing is rendered."""
+    lines = {}
+
+    def chart(title, own, axis="steps", **options):
+        if axis == "steps" and any(curves for _, curves in own):
+            lines[title] = [[curve.values.tolist() for curve in curves] for _, curves in own]
+        return "chart" * any(curves for _, curves in own)
+
+    for module in (charts, progress, members):
+        monkeypatch.setattr(module, "chart", chart)
+    return lines
+
+
+def curve(steps, values):
+    return Curve(np.array(steps, float), np.array(steps, float) / 10, np.array(values, float))
+
+
+def grouped():
+    return [[[run.name for run in group.runs] for group in each.groups] for each in compare(read_runs([Path("r")]))]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([7], 7), ([1, 2, 9], 4), ([100, 1, 2, 4], 3), ([9, 1, 100, 2, 4], 5), ([0, 0, 1, 2, 3, 10, 50, 90], 4)],
+)
+def test_the_interquartile_mean(values, expected):
+    assert interquartile_mean(np.array(values)) == expected
+
+
+def test_the_bootstrap_interval():
+    # A resample of 0, 0, 0, 0, 9 has k nines with a chance of C(5, k) 0.2^k 0.8^(5 - k), and its middle three sum to
+    # 9 (k - 1). P(k > 2) = 5.8% and P(k > 3) = 0.7%, so the upper end has k = 3: 6, where plain means would give 5.4.
+    assert bootstrap_interval(np.array([[0, 0, 9, 0, 0], [5, 5, 5, 5, 5]])).tolist() == [[0, 5], [6, 5]]
+    values = np.random.default_rng(0).normal(size=(1, 400))
+    low, high = bootstrap_interval(values)[:, 0]
+    assert high - low == pytest.approx(2 * 1.96 * 1.093 / 20, rel=0.12)  # 1.093 / sqrt(n) is the standard error
+    assert bootstrap_interval(values[:, ::-1]).tolist() == [[low], [high]]
+
+
+def test_seeds_are_combined_only_where_all_have_data():
+    curves = [curve([0, 100, 200, 300], [0, 10, 20, 999]), curve([50, 250], [2, 10])]
+    estimate = combine(curves, "steps")
+    assert estimate.x.tolist() == [50, 100, 200, 250]
+    assert estimate.middle.tolist() == [3.5, 7, 14, (509.5 + 10) / 2]
+    assert estimate.interval is None
+    assert combine(curves, "seconds").x.tolist() == [5, 10, 20, 25]
+    assert combine([*curves, curve([0, 100], [1, 1])], "steps").interval[:, -1].tolist() == [1, 10]
+    assert combine([*curves, curve([260, 400], [1, 1])], "steps") is None
+
+
+def test_thinning_averages_over_equal_spans_of_steps():
+    thin = curve([0, 1, 2, 3, 80, 100], [1, 2, 3, 6, 10, 20]).thinned(4)
+    assert (thin.steps.tolist(), thin.values.tolist()) == ([1.5, 90], [3, 15])
+
+
+def test_a_long_log_is_averaged_as_it_is_read_without_mixing_tasks(monkeypatch):
+    monkeypatch.setattr(logs, "_KEPT_ROWS", 100)
+    monkeypatch.setattr(logs, "_CELLS_AT_ONCE", 2_000)
+    fake("r")
+    write_log("r", "actor", task=["'-up", "down"] * 2_500, episode_return=[(-1) ** i * i for i in range(5_000)])
+    tasks = logs.read_log(Path("r/logs/actor.csv"), split_by="task", thin=True)
+    for task, slope in (("-up", 0.01), ("down", -0.01)):
+        line = tasks[task].curve("episode_return")
+        assert 40 < len(line.steps) < 100
+        assert line.values == pytest.approx(slope * line.steps)
+        assert line.steps[-1] > 490_000
+
+
+def test_what_counts_as_seeds_of_one_experiment():
+    change = {"env_steps": 50, "setting": "discount", "from": 0.5, "to": 0.9}
+    fake("r/a-2", 0, tuned=["precision"], precision="float32", steps=100, threads=1)
+    fake("r/a-10", 1, tuned=["precision"], precision="bfloat16", steps=200, threads=8, eval_every=7)
+    fake("r/b-same-seed", 0, tuned=["precision"], precision="float32")
+    fake("r/c-chosen", 2, precision="bfloat16")
+    fake("r/d-discount", 3, precision="float32", discount=0.5)
+    fake("r/e-resumed", 4, precision="float32", changes=[change])
+    expected = [["r/a-2", "r/a-10"], ["r/b-same-seed"], ["r/c-chosen"], ["r/d-discount"], ["r/e-resumed"]]
+    assert grouped() == [[[name[2:] for name in names] for names in expected]]
+    labels = [group.label for group in compare(read_runs([Path("r")]))[0].groups]
+    assert len(set(labels)) == 5
+    assert labels[-1].startswith("dqn, discount=0.5, from step 50 0.9")
+
+
+def test_every_setting_of_the_run_is_known_to_matter_or_not():
+    names = {*RunConfig.names(), *DeviceConfig.names(), *ClusterConfig.names()}
+    matter = {
+        "init_from",
+        "self_play",
+        "actors",
+        "eval_max_steps",
+        "precision",
+        "overlap",
+        "block_steps",
+        "weights_every",
+    }
+    assert all(name.endswith("_env_vars") for name in names - INCIDENTAL - matter)
+    assert INCIDENTAL.isdisjoint(matter)
+
+
+def test_other_environments_are_never_compared():
+    fake("r/a")
+    fake("r/b", 1, env_kwargs={"size": 9})
+    fake("r/c", 2, eval_env="Other-v0")
+    fake("r/d", 3, env="Other-v0")
+    for seed, name in enumerate(("e", "f", "g/seed-2", "g/seed-3", "h/seed-4")):
+        fake(f"r/{name}", seed, env=UNNAMED)
+    assert grouped() == [*([[name]] for name in "abcdef"), [["g/seed-2", "g/seed-3"]], [["h/seed-4"]]]
+
+
+def test_scores_say_what_they_rest_on(drawn):
+    for seed, last in enumerate([0, 0, 9, 0, 0]):
+        fake(f"r/five-{seed}", seed, [1, last, *[50] * seed])
+    fake("r/none", 5)
+    fake("r/two-0", 0, [0, 1], discount=0.5, actor_env_vars={"TOKEN": "hunter2"})
+    fake("r/two-1", 1, [0, 4], discount=0.5)
+    page = Page("r", "r/two-0")
+    assert page.row("dqn, discount=0.9")[:4] == ["0", "0 to 6", "5 of 6", "100"]
+    assert page.row("dqn, discount=0.5")[:4] == ["2.5", "too few seeds", "2", "100"]
+    assert page.row("discount")[:2] == ["0.9", "0.5"]
+    assert "between steps 100 and 500" in page.text
+    assert "none has no evaluations" in page.text
+    assert "hunter2" not in page.source
+
+
+def test_torn_lines_and_numbers_that_are_not_finite_are_left_out(drawn):
+    fake("r", returns=[1, "nan", 3, "-inf", 1e308])
+    write_log("r", "learner", loss=["", 2, "nan"], late=["", "", ""])
+    Path("r/logs/actor.csv").write_text("env_steps,episo")
+    with open("r/logs/evaluator.csv", "a") as file:
+        file.write("500,5\r\n600,6,12")
+    page = Page("r")
+    assert drawn == {"Evaluation return": [[[1, 3]]], "loss": [[[2]]]}
+    assert "those are left out: loss, return_mean." in page.text
+
+
+def test_the_page_is_whole_and_repeatable_and_keeps_text_as_text():
+    text = r"<script>$\nope{$ &amp; ${title}"
+    for seed in range(3):
+        fake(name := f"r/{text}{seed}", seed, [seed, 5], env=[text, "b"], agent=text, **{text: f'"{text}'})
+        write_log(name, "learner", **{f'"{text}': [1e-6, 1 + seed]})
+    page = Page("r")
+    assert {"script", "link", "iframe"}.isdisjoint(tag for tag, _ in page.tags)
+    assert all(each[key].startswith("data:") for _, each in page.tags for key in {"src", "href"} & each.keys())
+    assert {f"{text}, b", f"{text}0", f'"{text} (log scale)'} <= set(page.words)
+    assert [svg.count(b"fill-opacity: 0.15") for svg in page.embedded("img")] == [1, 1, 1]  # a band in each
+    assert Page("r").source == page.source
+
+
+def test_a_chart_keeps_nothing_of_the_one_before():
+    small, large = ([(charts.Pen("red"), [curve([0, n], [1, n + i]) for i in range(3)])] for n in (4, 10**6))
+    first = charts.chart("small", small)
+    charts.chart("large", large, "seconds", ratios=True)
+    assert charts.chart("small", small) == first
+
+
+def test_where_the_time_went():
+    fake("a", told={"seconds": {"acting": 1, "learning": 3}})
+    fake("b", told={"seconds": {"acting": 30, "learning": 10}})
+    fake("c")
+    write_log("c", "learner", wall_seconds=[1, 4], actors_waiting=[1, 0], replay_busy=["", 0.1])
+    step = {"stepping_seconds": [4, 0], "acting_seconds": [0, 4], "observing_seconds": [0, 0]}
+    write_log("c", "actor", episode_length=[30, 10], **step)
+    assert timing.shares(read_runs([Path()])) == {
+        "The run": (2, {"acting": 0.5, "learning": 0.5}),
+        "Actors": (1, {"busy": 0.75, "waiting": 0.25}),
+        "Replay": (1, pytest.approx({"busy": 0.1, "waiting": 0.9})),
+        "A step of collecting": (1, {"environment": 0.75, "acting": 0.25, "observing": 0}),
+    }
+
+
+def test_videos_fill_their_room_fairly_and_the_rest_are_named(monkeypatch):
+    monkeypatch.setattr(videos, "MOST_BYTES", 15)
+    clips = {
+        "a": {"best": b"best a", "0100": b"old", "0200": b"new"},
+        "b": {"best": b"best b"},
+        "c": {"best": b"c" * 16},
+    }
+    for seed, (name, own) in enumerate(clips.items()):
+        fake(f"r/{name}", seed)
+        Path(f"r/{name}/videos").mkdir()
+        for stem, data in own.items():
+            Path(f"r/{name}/videos/{stem}.mp4").write_bytes(data)
+    Path("private").write_bytes(b"!")
+    Path("r/b/videos/link.mp4").symlink_to(Path("private").absolute())
+    page = Page("r")
+    assert page.embedded("video") == [b"best a", b"new", b"best b"]
+    assert "Left out: 0100.mp4 of a; best.mp4 of c." in page.text
+
+
+def test_real_runs_of_tasks_members_seats_and_actors(drawn):
+    tasks = ["greenroom-Catch-v0", "NoisyCatch"]
+    train(["greenroom/Catch-v0", "toys:NoisyCatch"], "r/tasks", steps=60)
+    train("open_spiel/tic_tac_toe", "r/game", steps=100)
+    population(dir="r/pool", size=2, steps=100, iteration_steps=50)
+    shutil.copytree(TESTS / "data/format1/actors", "r/actors")
+    page = Page("r")
+    assert {f"{task}: {kind} return" for task in tasks for kind in ("evaluation", "training")} <= drawn.keys()
+    assert {"Seat 1: win rate against random play", "Seat 1: training return", "seat_1/loss"} <= drawn.keys()
+    assert drawn["Steps played"] == [[[0, 50]], [[0, 50]]]
+    assert not any("worker" in title for title in drawn)
+    assert page.row("worker_1")[2] == "50"
+    assert {"Members of pool", "Actors", "Replay"} <= set(page.words)
+
+
+def test_the_command_loads_neither_torch_nor_the_code_of_a_run():
+    Path("trap.py").write_text("open('sprung', 'w')")
+    fake("r", agent="trap.py:Agent", env="trap:make", network="trap:network", observers=["trap:Observer"])
+    script = "import sys; from greenroom.cli.main import main; print(main(['report', 'r']), 'torch' in sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.endswith("0 False\n")
+    assert "trap:make" in Path("report.html").read_text()
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "arguments", "cause"),
+    [
+        ({}, "gone", "gone is not a folder"),
+        ({}, "r r/logs", "no run in r/logs"),
+        ({}, "r --out r/config.toml", "must end in .html"),
+        ({"mine.html": "<p>thesis"}, "r --out mine.html", "not a Greenroom report"),
+        ({}, "r --out r/run.json/a.html", "Cannot write"),
+        ({"r/config.toml": "seed = 1"}, "r", "lacks agent, env"),
+        ({"r/summary.json": '{"format": 1, "env_steps": "many"}'}, "r", "its env_steps"),
+        ({"r/run.json": '{"format": 2}'}, "r", "Upgrade Greenroom"),
+        ({"r/logs/actor.csv": "a,b\n"}, "r", "no column env_steps"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(damage, arguments, cause, capsys):
+    fake("r")
+    for name, text in damage.items():
+        Path(name).write_text(text)
+    before = contents(".")
+    assert main(["report", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert contents(".") == before
+
+
+SEEDED = """
+import os, pathlib, signal, time
+from torch import manual_seed, nn
+
+manual_seed(0)
+network = nn.Sequential(nn.Flatten(), nn.Linear(64, 3))  # trained in place
+
+class InterruptsItsParentOnce:
+    def write(self, record):
+        if record["env_steps"] >= 30 and not pathlib.Path("sent").exists():
+            pathlib.Path("sent").touch()
+            stop, deadline = signal.getsignal(signal.SIGINT).__self__, time.monotonic() + 120
+            os.kill(os.getppid(), signal.SIGINT)
+            while stop.signal is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def close(self):
+        pass
+"""
+TRAIN = ["train", "dqn", "--env", "greenroom/Catch-v0", "--dir", "s", *flags()]
+
+
+def test_seeds_stop_at_a_signal_resume_and_equal_runs_made_alone(capsys):
+    Path("own.py").write_text(SEEDED)
+    common = [*TRAIN, "--steps", "60", "--network", "own.py:network"]
+    command = [*common, "--seeds", "4", "2", "--logger", "own.py:InterruptsItsParentOnce"]
+    assert main(command) == 130
+    assert [path.name for path in Path("s").iterdir()] == ["seed-4"]
+    assert summary("s/seed-4")["status"] == "stopped"
+
+    assert main([*command, "--resume"]) == 0
+    assert capsys.readouterr().out.endswith("greenroom report s\n")
+    assert [summary(f"s/seed-{seed}")["env_steps"] for seed in (4, 2)] == [60, 60]
+    assert main([*common, "--seed", "2", "--dir", "alone"]) == 0
+    assert_same_training("s/seed-2", "alone")
+    assert [len(group.runs) for group in compare(read_runs([Path("s")]))[0].groups] == [2]
+
+
+def test_finished_seeds_go_on_only_with_a_new_limit(monkeypatch, capsys):
+    started = []
+    monkeypatch.setattr("greenroom.api.seeds.train_each", lambda arguments, parent, seeds: started.append(seeds) or 0)
+    train(dir="s/seed-1", steps=40, seed=1)
+    before, command = contents("s/seed-1"), [*TRAIN, "--seeds", "0", "1", "--steps"]
+    assert [main([*command, steps, "--resume"]) for steps in ("4e1", "80")] == [0, 0]
+    assert main([*command, "40"]) == 2
+    assert "s/seed-1 holds a run already" in capsys.readouterr().err
+    assert main([*command, "40", "--resume", "--env", "CartPole-v1"]) == 2
+    assert "env cannot change" in capsys.readouterr().err
+    with RunFolder(Path("s/seed-1")).locked():
+        assert main([*command, "80", "--resume"]) == 2
+    assert main([*command, "40", "--dir", "s/seed-1"]) == 2
+    assert started == [[0], [0, 1]]
+    assert contents("s/seed-1") == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--steps 99 --seeds 0 1 --seed 2", "either --seed or --seeds"),
+        ("--steps 99 --seeds 1 2 1.0", "names 1 more than once"),
+        ("--steps 99 --seeds 0 -1", "Bad value"),
+        ("--seeds 0 1", "must end before the next"),
+        ("--steps 99 --seeds 0 1 --replay-dir shared", "would share --replay-dir"),
+        ("--steps 99 --seeds 0 1 --mode collect", "its own --seed and --dir"),
+        ("--steps 99 --seeds 0 1 --mode learn", "its own --seed and --dir"),
+    ],
+)
+@pytest.mark.parametrize("launcher", ["", "launch slurm --dry-run --"])
+def test_seeds_that_cannot_work_are_refused(launcher, arguments, cause, capsys):
+    assert main([*launcher.split(), *TRAIN, "--actors", "1", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("s").exists()
+
+
+def test_a_job_trains_all_seeds_and_can_be_requeued(capsys):
+    command = ["launch", "slurm", "--dry-run", "--", *TRAIN, "--actors", "1", "--steps", "99", "--seeds", "0", "1"]
+    assert main(command) == 0
+    assert "--seeds 0 1 --resume" in capsys.readouterr().out
+    fake("s/seed-1")
+    assert main(command) == 2
+    assert "s/seed-1 holds a run already" in capsys.readouterr().err
