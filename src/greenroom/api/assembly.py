@@ -14,6 +14,7 @@ from greenroom.api import storage
 from greenroom.api.origin import read_origin
 from greenroom.api.plan import DEMONSTRATIONS, Plan, require_named
 from greenroom.api.policy import TrainedPolicy, describe_policy
+from greenroom.api.registry import check_parts
 from greenroom.core import code, seeding
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.protocols import EVALUATORS, Learner, Logger, require_methods
@@ -24,7 +25,7 @@ from greenroom.envs.source import EnvSource
 from greenroom.networks.custom import load_weights
 from greenroom.replay import DiskReplay, MixedReplay
 from greenroom.runs.snapshots import Snapshot
-from greenroom.runs.trackers import WandbLogger
+from greenroom.runs.trackers import MLflowLogger, WandbLogger
 from greenroom.runtime import evaluate
 from greenroom.runtime.blueprint import Blueprint
 from greenroom.runtime.cluster.config import ClusterConfig
@@ -90,6 +91,7 @@ class Assembly(ABC):
             evaluators=[partial(judge, code.resolve(each)) for each in plan.code.get("evaluators", ())],
         )
         self.lineup = lineup = self.blueprint.lineup()
+        check_parts(lineup.agents[0])
         self._check_evaluation()
         self.designs = lineup.replay_designs()
         if self.storage.replay_storage == "disk":
@@ -192,9 +194,14 @@ class Assembly(ABC):
             with seeding.isolated(0):
                 loggers.append(code.call(given, {"dir": directory}) if is_factory else given)
             require_methods(loggers[-1], Logger)
-        if self.config.wandb_project is not None:
-            shown = {k: v for k, v in self.settings().items() if not k.endswith("_env_vars")}  # they may hold secrets
-            loggers.append(WandbLogger(self.config.wandb_project, dir=directory, config=shown))
+        shown = {k: v for k, v in self.settings().items() if not k.endswith("_env_vars")}  # they may hold secrets
+        trackers = {MLflowLogger: self.config.mlflow_experiment, WandbLogger: self.config.wandb_project}
+        with contextlib.ExitStack() as opened, seeding.isolated(0):  # if one is refused, the other's run must end
+            for tracker, name in trackers.items():
+                if name is not None:
+                    loggers.append(tracker(name, dir=directory, config=shown))
+                    opened.callback(loggers[-1].close)
+            opened.pop_all()
         return loggers
 
     @property

@@ -31,8 +31,12 @@ MEMBER_AGENT = "member_agent"
 
 
 def setting_classes(agent: type[Agent], population: bool = False) -> list[type[Settings]]:
-    classes = [RunConfig, EnvConfig, AtariConfig, DeviceConfig, StorageConfig, ClusterConfig, agent.config_type]
-    return [*classes, PopulationConfig] if population else classes
+    common: list[type[Settings]] = [RunConfig, EnvConfig, AtariConfig, DeviceConfig, StorageConfig, ClusterConfig]
+    taken = {"agent", "dir", "config", "resume", "checkpoint", "address", *ENVIRONMENTS, *PLUG_INS, DEMONSTRATIONS}
+    taken.update(*(part.names() for part in common))
+    if clashes := [name for name in (*agent.config_type.names(), *agent.code_settings) if name in taken]:
+        raise InputError(f"Every run has a setting named {clashes[0]}, so {agent.name}'s needs another name.")
+    return [*common, agent.config_type, *([PopulationConfig] if population else [])]
 
 
 def is_population(agent: Any) -> bool:
@@ -51,6 +55,8 @@ def with_preset(
     agent: type[Agent], preset: str | None, values: Mapping[str, Any], population: bool = False
 ) -> dict[str, Any]:
     presets = presets_of(agent, population)
+    if preset is not None and not presets:
+        raise InputError(f"{agent.name} has no presets. Leave preset out.")
     if preset is not None and preset not in presets:
         raise unknown(f"{agent.name} preset", preset, presets)
     return {**({} if preset is None else presets[preset]), **values}

@@ -1,21 +1,68 @@
 """Loggers for experiment trackers."""
 
+import contextlib
 import logging
+import math
 import os
+import re
 import sys
+import threading
+import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from greenroom.core import files
 from greenroom.core.errors import InputError, import_extra
+from greenroom.runs.folder import RunFolder
 from greenroom.runs.loggers import plain
 
 log = logging.getLogger("greenroom")
 
 _STEPS = "env_steps"
+_BATCH_SECONDS = 2.0
+_MOST_WAITING = 100_000  # records; beyond this, a store that cannot keep up loses the oldest
+_LONGEST_KEY, _LONGEST_VALUE = 250, 6_000  # MLflow's limits
+# By its own defaults, MLflow's client spends minutes on each request to a server that is down.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+
+
+def _numbers(record: Mapping[str, Any]) -> dict[str, float]:
+    return {name: number for name, value in record.items() if not isinstance(number := plain(value), str)}
+
+
+class _Sender:
+    """Makes a tracker's calls in order, on a thread of its own. The run folder has every record, so none is fatal."""
+
+    def __init__(self, tracker: str, explain: Callable[[Exception], str] = str) -> None:
+        self._tracker, self._explain = tracker, explain
+        self._thread = ThreadPoolExecutor(1, "greenroom-tracker")
+        self._warned = self._given_up = False
+        self.closing = threading.Event()
+
+    def submit(self, call: Callable[[], Any]) -> None:
+        self._thread.submit(lambda: None if self._given_up else self.attempt(call))
+
+    def attempt(self, call: Callable[[], Any]) -> None:
+        try:
+            call()
+        except Exception as error:
+            self.warn(self._explain(error))
+            self._given_up = self.closing.is_set()  # or a run's exit would wait for each call to time out
+
+    def warn(self, cause: str) -> None:
+        if not self._warned:
+            log.warning("%s lost a record, and may lose more: %s", self._tracker, cause)
+        self._warned = True
+
+    def close(self) -> None:
+        self.closing.set()
+        self._thread.shutdown()
 
 
 class WandbLogger:
@@ -47,29 +94,140 @@ class WandbLogger:
         files.write_bytes(marker, self._run.id.encode())
         self._run.config.update(dict(config or {}), allow_val_change=True)
         self._groups: set[str] = set()
-        self._thread, self._failed = ThreadPoolExecutor(1, "greenroom-wandb"), False
+        self._sender = _Sender("Weights & Biases")
 
     def write(self, record: Mapping[str, Any]) -> None:
-        numbers = {name: number for name, value in record.items() if not isinstance(number := plain(value), str)}
-        self._thread.submit(self._send, lambda: numbers)
+        numbers = _numbers(record)
+        self._sender.submit(lambda: self._send(numbers))
 
     def add_video(self, name: str, env_steps: int, path: Path) -> None:
-        self._thread.submit(self._send, lambda: {_STEPS: env_steps, name: self._wandb.Video(str(path), format="mp4")})
+        self._sender.submit(lambda: self._send({_STEPS: env_steps, name: self._wandb.Video(str(path), format="mp4")}))
 
-    def _send(self, build: Callable[[], dict[str, Any]]) -> None:
-        try:
-            record = build()
-            if _STEPS in record and (groups := {name.partition("/")[0] for name in record if "/" in name}):
-                for group in groups - self._groups:
-                    self._run.define_metric(f"{group}/*", step_metric=f"{group}/{_STEPS}")
-                self._groups |= groups
-                record |= dict.fromkeys((f"{group}/{_STEPS}" for group in groups), record.pop(_STEPS))
-            self._run.log(record)
-        except Exception as error:  # the run folder has every record, so training goes on
-            if not self._failed:
-                log.warning("Weights & Biases lost a record, and may lose more: %s", error)
-            self._failed = True
+    def _send(self, record: dict[str, Any]) -> None:
+        if _STEPS in record and (groups := {name.partition("/")[0] for name in record if "/" in name}):
+            for group in groups - self._groups:
+                self._run.define_metric(f"{group}/*", step_metric=f"{group}/{_STEPS}")
+            self._groups |= groups
+            record |= dict.fromkeys((f"{group}/{_STEPS}" for group in groups), record.pop(_STEPS))
+        self._run.log(record)
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._sender.close()
         self._run.finish(exit_code=int(isinstance(sys.exception(), Exception)))  # a failing run closes its loggers too
+
+
+def _key(name: str) -> str:
+    """MLflow allows few characters in a name, and only names that are normalised relative paths."""
+    parts = re.sub(r"[^/\w.\- ]", "_", name)[:_LONGEST_KEY].split("/")
+    return "/".join(re.sub(r"^\.|^$", "_", part) for part in parts)[:_LONGEST_KEY].rstrip("/")
+
+
+def _connect(mlflow: Any, uri: str) -> Any:
+    """Tries a database once before the client does, which would go on trying for minutes."""
+    with contextlib.ExitStack() as stack:
+        if uri.startswith(("sqlite", "postgresql", "mysql", "mssql")):
+            engine = import_extra("sqlalchemy", "mlflow", "MLflow's database").create_engine(uri)
+            stack.callback(engine.dispose)
+            if engine.name == "sqlite" and engine.url.database:  # runs that start together would each make the tables
+                stack.enter_context(filelock.FileLock(f"{engine.url.database}.lock"))
+            engine.connect().close()
+        return mlflow.MlflowClient(uri)
+
+
+class MLflowLogger:
+    """Logs to one MLflow run, in batches, on a thread of its own. A later logger with the same `dir` continues it.
+
+    The store is MLflow's tracking URI. A record's step is its `env_steps`, or else its number. `config` becomes the
+    run's params. Those cannot change, so a value that differs later is kept in the tag `changed.NAME`.
+    """
+
+    def __init__(
+        self, experiment: str, *, dir: str | os.PathLike[str], config: Mapping[str, Any] | None = None
+    ) -> None:
+        self._mlflow = mlflow = import_extra("mlflow", "mlflow", "Logging to MLflow")
+        self._folder, self._uri = RunFolder(Path(dir)), mlflow.get_tracking_uri()
+        marker = self._folder.logs / "mlflow-run-id"
+        known = marker.read_text().strip() if marker.exists() else None
+        for name, value in _PATIENCE.items():
+            os.environ.setdefault(name, value)
+        try:
+            self._client = _connect(mlflow, self._uri)
+            run = self._open(self._experiment_id(experiment), known)
+            self._id: str = run.info.run_id
+            self._describe(run.data, config or {})
+        except Exception as error:  # each kind of store has its own
+            raise InputError(
+                self._explain(f"Cannot log to MLflow at {self._uri}: {error}")
+                + " Check the experiment's name and MLFLOW_TRACKING_URI."
+            ) from None
+        files.write_bytes(marker, self._id.encode())
+        self._waiting: deque[tuple[int, int, dict[str, float]]] = deque(maxlen=_MOST_WAITING)
+        self._records, self._milliseconds, self._due = 0, 0, False
+        self._sender = _Sender("MLflow", self._explain)
+
+    def _explain(self, error: Exception | str) -> str:
+        """On one line, without the URI's user, password and query."""
+        text, rest = str(error), self._uri.partition("://")[2]
+        for secret in filter(None, (rest.rpartition("@")[0], rest.partition("?")[2])):
+            text = text.replace(secret, "***")
+        return " ".join(text.split()).rstrip(".") + "."
+
+    def _experiment_id(self, name: str) -> str:
+        if (found := self._client.get_experiment_by_name(name)) is not None:
+            return found.experiment_id
+        try:
+            return self._client.create_experiment(name)
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run was quicker
+                raise
+            return self._client.get_experiment_by_name(name).experiment_id
+
+    def _open(self, experiment_id: str, known: str | None) -> Any:
+        if known is not None:
+            if found := self._client.search_runs([experiment_id], f"attributes.run_id = '{known}'"):
+                self._client.update_run(known, status="RUNNING")
+                return found[0]
+            log.warning("This MLflow store and experiment have no run %s, so the logs go on in a new one.", known)
+        return self._client.create_run(experiment_id, run_name=self._folder.path.resolve().name)
+
+    def _describe(self, saved: Any, config: Mapping[str, Any]) -> None:
+        entities, params, tags = self._mlflow.entities, [], []
+        for key, value in {_key(name): str(value)[:_LONGEST_VALUE] for name, value in config.items()}.items():
+            if key not in saved.params:
+                params.append(entities.Param(key, value))
+            elif value != saved.tags.get(tag := _key(f"changed.{key}"), saved.params[key]):
+                tags.append(entities.RunTag(tag, value))
+        self._client.log_batch(self._id, params=params, tags=tags)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        numbers = _numbers(record)
+        # A store merges equal values that have one step and one time, as two episodes that end together may.
+        self._milliseconds = max(self._milliseconds + 1, time.time_ns() // 1_000_000)
+        if len(self._waiting) == self._waiting.maxlen:
+            self._sender.warn("The store cannot keep up.")
+        self._waiting.append((self._milliseconds, int(numbers.pop(_STEPS, self._records)), numbers))
+        self._records += 1
+        if not self._due:
+            self._due = True
+            self._sender.submit(self._send)
+
+    def _send(self) -> None:
+        self._sender.closing.wait(_BATCH_SECONDS)
+        self._due = False
+        records = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        metrics = [  # a database would store infinity as the largest float, which flattens the chart
+            self._mlflow.entities.Metric(_key(name), value if math.isfinite(value) else math.nan, moment, step)
+            for moment, step, numbers in records
+            for name, value in numbers.items()
+        ]
+        self._client.log_batch(self._id, metrics)
+
+    def add_video(self, name: str, env_steps: int, path: Path) -> None:
+        self._sender.submit(lambda: self._client.log_artifact(self._id, str(path), f"{_key(name)}/{env_steps}"))
+
+    def close(self) -> None:
+        error = sys.exception()  # a failing run closes its loggers too
+        stopped = error is not None or self._folder.status() == "stopped"
+        status = "FAILED" if isinstance(error, Exception) else "KILLED" if stopped else "FINISHED"
+        self._sender.close()
+        self._sender.attempt(lambda: self._client.set_terminated(self._id, status))
