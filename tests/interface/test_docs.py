@@ -1,19 +1,183 @@
+"""The docs' Python, commands and links."""
+
+import glob
+import os
 import re
+import runpy
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
 
+import ale_py
+import gymnasium as gym
 import pytest
-from support import TESTS
+import support
+from support import QUIET, TESTS, TINY_AGENTS
 
-PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+import greenroom as gr
+from greenroom.api import evaluation, recording, seeds, training
+from greenroom.api.plan import Plan, setting_classes
+from greenroom.api.registry import BUILT_IN
+from greenroom.cli.main import main
+from greenroom.runs import config_file
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LIGHT = ("CartPole", "Pendulum", "greenroom/", "open_spiel/")
+FILES = ("init_from", "demonstrations", "pool")  # settings that name what the reader has
+STEPS = 100
 
 
-def python_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+def blocks_of(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
+def commands_of(page):
+    lines = [shlex.split(line, comments=True) for line in blocks_of(page, "sh").replace("\\\n", " ").splitlines()]
+    return [words for words in lines if re.match(r"greenroom |python examples/", " ".join(words))]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_checkout(_own_folder):
+    Path("examples").symlink_to(ROOT / "examples")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
 def test_a_pages_python_runs_and_leaves_a_policy(page, tmp_path):
-    exec(compile(python_of(page), page.name, "exec"), {"__name__": "__main__"})
+    exec(compile(blocks_of(page, "python"), page.name, "exec"), {"__name__": "__main__"})
     assert list(tmp_path.rglob("best.safetensors"))
+
+
+class Checked(BaseException):
+    """Ends a command that is too heavy to run, once its settings have passed."""
+
+
+class Reader:
+    """Types a page's commands in order. Their settings are checked as written, then cut down to a moment's work.
+
+    A run on a heavy environment, or one that waits for collectors, is only checked. Where a later command needs its
+    folder, or a page begins with a run of the reader's, a small run stands in.
+    """
+
+    def __init__(self, monkeypatch):
+        self.patch, self.unmade, self.named_a_run = monkeypatch.setattr, {}, False
+        self.real_train, self.real_resume = training.train, training.resume
+        self.patch(training, "train", self.train)
+        self.patch(training, "resume", self.resume)
+        self.patch(evaluation, "evaluate", partial(self.play, evaluation.evaluate))
+        self.patch(recording, "record", partial(self.play, recording.record))
+        self.patch(seeds, "train_each", self.train_each)
+        self.patch(os, "execv", lambda _, words: sys.exit(main(words[3:])))  # python -m greenroom ...
+
+    def type(self, words):
+        program, *arguments = words
+        try:
+            if program == "python":
+                self.patch(sys, "argv", arguments)
+                runpy.run_path(arguments[0], run_name="__main__")
+                return 0
+            if arguments[0] == "launch":
+                return main([*arguments[:2], "--dry-run", *arguments[2:]])
+            if arguments[0] != "train":
+                self.stand_in(arguments)
+            return main([each for word in arguments for each in ("*" in word and sorted(glob.glob(word))) or [word]])
+        except Checked:
+            return 0
+        except SystemExit as exit:
+            return exit.code
+
+    def stand_in(self, arguments):
+        named = [word.replace("*", "0") for word in arguments if word.startswith("runs/") and not glob.glob(word)]
+        folders = [dir for dir in self.unmade if any(Path(dir).is_relative_to(word) for word in named)]
+        env = arguments[arguments.index("--env") + 1] if "--env" in arguments else "CartPole-v1"
+        for dir in folders or ([] if self.named_a_run else named):
+            agent = self.unmade.pop(dir, "dqn")
+            small = {
+                "steps": 60,
+                "num_envs": 2,
+                "checkpoint_every": 15,
+                "numbered_snapshots": True,
+                "eval_max_steps": 5,
+            }
+            task = "Pendulum-v1" if agent == "dmpo" else env
+            self.real_train(agent, task, dir=dir, **support._tiny(agent, task, small))
+
+    def train(self, agent, env=None, *, dir=None, resume=False, address=None, **given):
+        self.named_a_run |= dir is not None
+        env = "Pendulum-v1" if env is None and given.get("mode") == "collect" else env  # it takes its learner's
+        plan = Plan.create(agent, {k: v for k, v in given.items() if k not in FILES} | {"env": env})
+        names = env if isinstance(env, list) else [env]
+        gym.register_envs(ale_py)
+        assert all(name in gym.registry for name in names if re.fullmatch(r"[\w/]+-v\d", name))
+        if given.get("mode", "both") != "both" or not all(name.startswith(LIGHT) for name in names):
+            self.unmade[str(dir)] = plan.agent_name
+            if "pool" in given:
+                Path(given["pool"]).parent.mkdir(parents=True, exist_ok=True)
+                Path(given["pool"]).touch()
+            raise Checked
+        small = {"eval_episodes": 1, "eval_max_steps": 10, "min_replay_size": 20, "batch_size": 8}
+        if plan.agent_name in TINY_AGENTS:
+            small = support._tiny(plan.agent_name, env, {"eval_max_steps": 10})
+        if plan.population:
+            small = {k: v for k, v in small.items() if k not in ("eval_every", "hidden_sizes")}
+            small |= {"size": 2, "iteration_steps": 50, "round_episodes": 1}
+        cut = QUIET | {"steps": STEPS, "actors": 0, "stop_at": None}
+        cut |= {"pretrain_updates": 2} if plan.agent_name == "dqn" and "demonstrations" in given else {}
+        result = self.real_train(agent, env, dir=dir, resume=resume, **small | given | cut)
+        assert result.updates > 0
+        return result
+
+    def train_each(self, arguments, parent, numbers):
+        return max(
+            self.type(["greenroom", "train", *arguments, f"--seed={n}", f"--dir={parent}/seed-{n}"]) for n in numbers
+        )
+
+    def resume(self, dir, *, checkpoint=None, address=None, **given):
+        Plan.for_resume(config_file.read(Path(dir, "config.toml")), given)
+        checkpoint = checkpoint and support.checkpoints(dir).numbers()[0]
+        steps = support.summary(dir)["env_steps"] + 20
+        return self.real_resume(dir, checkpoint=checkpoint, **given | {"steps": steps, "actors": 0})
+
+    def play(self, function, dir, **given):
+        assert int(given.get("episodes", 1)) > 0
+        return function(dir, **given | {"episodes": 2, "max_steps": 10})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
+def test_a_pages_commands_work_in_order(page, monkeypatch, capsys):
+    reader = Reader(monkeypatch)
+    for words in commands_of(page):
+        assert reader.type(words) == 0, f"{shlex.join(words)}\n{capsys.readouterr().err}"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "greenroom train dqn --env ALE/Pong-v5 --preset fastest",
+        "greenroom train dqn --env ALE/Pong-v5 --discount 2",
+        "greenroom train dmpo --env CartPole-v1",
+        "greenroom eval runs/b",
+        "greenroom resume runs/a --burn-in 4",
+        "greenroom launch slurm --nodes 0 -- train dqn --env CartPole-v1",
+        "python examples/agent57_atari.py --levels ALE/Pong-v5",
+    ],
+)
+def test_a_wrong_command_would_be_noticed(command, monkeypatch):
+    reader = Reader(monkeypatch)
+    assert reader.type(shlex.split("greenroom train dqn --env ALE/Pong-v5 --dir runs/a")) == 0
+    assert reader.type(shlex.split(command)) == 2
+
+
+def test_what_acmes_names_lead_to_exists():
+    known = {*gr.parts.__all__, "env", "loggers", "evaluators", "demonstrations"}
+    for agent in BUILT_IN.values():
+        known.update(agent.code_settings, *(part.names() for part in setting_classes(agent)))
+    methods = {"label", "run", "state_dict", "load_state_dict", "restore", "stop", "greenroom"}
+    rows = re.findall(r"^\|[^|]*\|(.*)", (ROOT / "docs" / "acme.md").read_text(encoding="utf-8"), re.MULTILINE)
+    names = {name for row in rows for span in re.findall(r"`(.+?)`", row) for name in re.findall(r"^[\w.]+", span)}
+    for name in names - known - methods:
+        eval(name, {"gr": gr})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -23,4 +187,4 @@ def test_links_lead_somewhere(page):
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
