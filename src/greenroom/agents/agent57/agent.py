@@ -9,6 +9,7 @@ import torch
 from greenroom.agents import recurrent
 from greenroom.agents.agent57.config import PRESETS, Agent57Config
 from greenroom.agents.agent57.defaults import with_defaults
+from greenroom.agents.agent57.exportable import ExportableAgent57
 from greenroom.agents.agent57.learner import Agent57Learner
 from greenroom.agents.agent57.networks import MIXTURE, Agent57Network
 from greenroom.agents.agent57.policy import Agent57Policy
@@ -46,6 +47,9 @@ class Agent57Agent:
 
     def make_policy(self, network: Agent57Network, mode: Mode) -> Agent57Policy:
         return Agent57Policy(network, self.config, mode)
+
+    def make_exportable(self, network: Agent57Network) -> ExportableAgent57:
+        return ExportableAgent57(network, self.config)
 
     def replay_design(self) -> ReplayDesign:
         return replay_design(self.spec, self.config, recurrent.windows(self.config), demonstrations=False)

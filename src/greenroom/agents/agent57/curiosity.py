@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from greenroom.agents.agent57.config import Agent57Config
-from greenroom.agents.agent57.episodic import EpisodicMemories, empty_memories, episodic_reward
+from greenroom.agents.agent57.episodic import Array, EpisodicMemories, empty_memories, episodic_reward
 from greenroom.agents.agent57.networks import Agent57Network
 from greenroom.core import nest
 from greenroom.core.nest import Nest
@@ -20,19 +20,19 @@ _RATE, _LEAST_VARIANCE = 0.001, 1e-12
 _MOST_PINNED = 3
 
 
-def modulator(statistics: np.ndarray, error: np.ndarray) -> np.ndarray:
+def modulator(statistics: Array, error: Array, library: Any = np) -> Array:
     """Updates the running mean and variance in place, and gives alpha before clipping."""
     surprise = error - statistics[:, ERROR_MEAN]
     statistics[:, ERROR_VARIANCE] = (1 - _RATE) * (statistics[:, ERROR_VARIANCE] + _RATE * surprise**2)
     statistics[:, ERROR_MEAN] += _RATE * surprise
-    return 1 + (error - statistics[:, ERROR_MEAN]) / np.sqrt(np.maximum(statistics[:, ERROR_VARIANCE], _LEAST_VARIANCE))
+    return 1 + (error - statistics[:, ERROR_MEAN]) / library.sqrt(statistics[:, ERROR_VARIANCE].clip(_LEAST_VARIANCE))
 
 
-def _note_distances(statistics: np.ndarray, distances: np.ndarray) -> None:
-    found = np.isfinite(distances)
+def note_distances(statistics: Array, distances: Array, library: Any = np) -> None:
+    found = library.isfinite(distances)
     statistics[:, DISTANCES_SEEN] += found.sum(1)
-    excess = np.where(found, distances - statistics[:, DISTANCE, None], 0).sum(1)
-    statistics[:, DISTANCE] += excess / np.maximum(statistics[:, DISTANCES_SEEN], 1)
+    excess = library.where(found, distances - statistics[:, DISTANCE, None], 0).sum(1)
+    statistics[:, DISTANCE] += excess / statistics[:, DISTANCES_SEEN].clip(1)
 
 
 class Curiosity:
@@ -70,7 +70,7 @@ class Curiosity:
         embeddings = self._embed(memory, rows, encoded)
         distances = memories.nearest(rows.stream, embeddings, config.num_neighbours)
         memories.store(rows.stream, embeddings)
-        _note_distances(statistics, distances)
+        note_distances(statistics, distances)
         return np.where(arrived, episodic_reward(distances, statistics[:, DISTANCE], config) * alpha, 0), alpha
 
     def _embed(self, memory: dict[str, Any], rows: Rows, encoded: Nest) -> np.ndarray:

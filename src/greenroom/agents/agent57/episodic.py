@@ -1,6 +1,7 @@
 """Each environment's memory of its episode so far, and the reward for being unlike it (Badia et al. 2020)."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from greenroom.agents.agent57.config import Agent57Config
 from greenroom.core import machine
 from greenroom.core.errors import InputError
+
+Array = Any  # of the `library` that comes with it: NumPy while acting, and torch in an export
 
 _BLOCK = 100  # rows whose least distance is found together
 
@@ -64,8 +67,8 @@ def _least(values: Tensor, count: int) -> Tensor:
     return candidates.gather(1, values.gather(1, candidates).topk(count, largest=False, sorted=False).indices)
 
 
-def episodic_reward(distances: np.ndarray, typical: np.ndarray, config: Agent57Config) -> np.ndarray:
+def episodic_reward(distances: Array, typical: Array, config: Agent57Config, library: Any = np) -> Array:
     """From squared distances [B, k], and their running mean [B]. An infinite one counts for nothing."""
-    relative = np.maximum(distances / np.maximum(typical, 1e-8)[:, None] - config.cluster_distance, 0)
-    similarity = np.sqrt((config.kernel_epsilon / (relative + config.kernel_epsilon)).sum(1)) + 0.001
-    return np.where(similarity > config.max_similarity, 0, 1 / similarity)
+    relative = (distances / typical.clip(1e-8)[:, None] - config.cluster_distance).clip(0)
+    similarity = library.sqrt((config.kernel_epsilon / (relative + config.kernel_epsilon)).sum(1)) + 0.001
+    return library.where(similarity > config.max_similarity, 0, 1 / similarity)

@@ -10,12 +10,12 @@ from torch import Tensor
 class Choices:
     def __init__(self, logits: Tensor, legal: Tensor | None) -> None:
         """No legal action is ever quite impossible, or quite certain."""
-        self._logits = logits if legal is None else logits.masked_fill(~legal & legal.any(-1, keepdim=True), -1e9)
-        bounded = self._logits.softmax(-1).clamp(0.001, 0.99) * (self._logits > -1e9)
+        self.logits = logits if legal is None else logits.masked_fill(~legal & legal.any(-1, keepdim=True), -1e9)
+        bounded = self.logits.softmax(-1).clamp(0.001, 0.99) * (self.logits > -1e9)
         self.probabilities = bounded / bounded.sum(-1, keepdim=True)
 
     def likeliest(self) -> Tensor:
-        return self._logits.argmax(-1)
+        return self.logits.argmax(-1)
 
     def sample(self) -> Tensor:
         """One-hot, with the gradient of a Gumbel softmax at a temperature of 0.5."""

@@ -11,6 +11,7 @@ from greenroom.agents.amago.distributions import Choices, Distribution
 from greenroom.agents.amago.networks import AMAGONetwork
 from greenroom.agents.definition import Mode
 from greenroom.agents.exploration import linear, pick
+from greenroom.agents.exportable import Row, State
 from greenroom.core import nest
 from greenroom.core.errors import Diverged, InputError
 from greenroom.core.protocols import PREVIOUS_ACTION, PolicyState, Record
@@ -102,3 +103,31 @@ class AMAGOPolicy:
 
     def metrics(self, state: PolicyState, stream: int | None) -> Record:
         return {"epsilon": float(self._epsilon(state, slice(None) if stream is None else [stream]).mean())}
+
+
+class ExportableAMAGO(torch.nn.Module):
+    def __init__(self, network: AMAGONetwork, *, sample: bool) -> None:
+        super().__init__()
+        self.network, self.draw_noise = network, self._draw if sample else None
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        if self.network.continuous:
+            return rng.standard_normal(shape, np.float32)
+        return -np.log(rng.exponential(size=shape))
+
+    def initial_state(self) -> State:
+        return self.network.trajectories.initial_state(1) | {POSITION: torch.zeros(1, dtype=torch.int64)}
+
+    def forward(self, row: Row, state: State) -> tuple[torch.Tensor, State]:
+        """The state's position is that of the row to come."""
+        network, position = self.network, state[POSITION]
+        given = nest.apply(lambda leaf: leaf[:, None], (row.observation, row.previous_action, row.reward, position))
+        observation, previous, reward, place = given
+        carried = {name: each for name, each in state.items() if name != POSITION}
+        tokens = network.tokens(observation, previous, reward, place, None)
+        policy = network.actor.forward(network.trajectories.step(tokens[:, 0], position, carried), row.legal)
+        if isinstance(policy, Choices):
+            output = policy.logits if row.noise is None else policy.probabilities.log() + row.noise[:, None]
+        else:
+            output = policy.mean.tanh() if row.noise is None else policy.at(row.noise[:, None])
+        return output[:, -1], carried | {POSITION: position + 1}

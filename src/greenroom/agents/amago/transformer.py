@@ -105,8 +105,9 @@ class Transformer(nn.Module):
         length, each = self._config.max_seq_len, torch.arange(len(tokens), device=tokens.device)
         slot, mask = position % length, torch.arange(length, device=tokens.device) <= position[:, None, None, None]
         x, turn = self._embed(tokens[:, None], position[:, None])
-        for layer, cache in zip(self.layers, state["cache"].unbind(1), strict=True):
+        for depth, layer in enumerate(self.layers):
             assert isinstance(layer, _Layer)
+            cache = state["cache"][:, depth]  # writing through `unbind` would fix an export's batch size
             query, key, value = layer.project(x, turn)
             cache[each, :, :, slot] = torch.stack([key[:, :, 0], value[:, :, 0]], 1)
             x = layer.finish(x, F.scaled_dot_product_attention(query, cache[:, 0], cache[:, 1], mask))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from greenroom.agents.dmpo.networks import PolicyNetwork
+from greenroom.agents.exportable import Row, State
 from greenroom.core import nest
 from greenroom.core.errors import Diverged, InputError
 from greenroom.core.nest import Nest
@@ -67,3 +68,19 @@ class DMPOPolicy:
 
     def metrics(self, state: PolicyState, stream: int | None) -> Record:
         return {}
+
+
+class ExportableDMPO(torch.nn.Module):
+    def __init__(self, network: PolicyNetwork, *, delay: int) -> None:
+        super().__init__()
+        self.network, self._delay = network, delay
+
+    def initial_state(self) -> State:
+        return {_QUEUE: torch.zeros(1, self._delay, self.network.num_actions)} if self._delay else {}
+
+    def forward(self, row: Row, state: State) -> tuple[torch.Tensor, State]:
+        mean = self.network.forward(row.observation).mean
+        if not self._delay:
+            return mean, state
+        waiting = torch.cat([state[_QUEUE], mean[:, None]], 1)
+        return waiting[:, 0], {_QUEUE: waiting[:, 1:]}

@@ -5,6 +5,7 @@ import torch
 
 from greenroom.agents.dqn.networks import QNetwork
 from greenroom.agents.exploration import Explorer
+from greenroom.agents.exportable import Row, State
 from greenroom.core.protocols import PolicyState
 from greenroom.core.rows import Extras, Rows
 from greenroom.networks.inputs import to_tensors
@@ -25,3 +26,13 @@ class DQNPolicy:
             encoded = network.inputs.forward(to_tensors(rows.observation, network.device))
             q = network.values(network.forward(encoded)).numpy(force=True)
         return self._explorer.choose(state, rows, q), {}
+
+
+class ExportableDQN(torch.nn.Module):
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, row: Row, state: State) -> tuple[torch.Tensor, State]:
+        network = self.network
+        return network.values(network.forward(network.inputs.forward(row.observation))), state

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from greenroom.agents import recurrent
 from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
 from greenroom.agents.exploration import Explorer
+from greenroom.agents.exportable import ExportableSequence
 from greenroom.agents.off_policy import replay_design
 from greenroom.agents.r2d2.config import PRESETS, R2D2Config
 from greenroom.agents.r2d2.defaults import with_defaults
@@ -41,6 +42,9 @@ class R2D2Agent:
 
     def make_policy(self, network: SequenceNetwork, mode: Mode) -> R2D2Policy:
         return R2D2Policy(network, Explorer(self.config, mode, self.spec.players, self._parts.get("exploration")))
+
+    def make_exportable(self, network: SequenceNetwork) -> ExportableSequence:
+        return ExportableSequence(network)
 
     def replay_design(self) -> ReplayDesign:
         return replay_design(

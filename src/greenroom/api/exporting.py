@@ -1,0 +1,176 @@
+"""Writes a trained policy as one ONNX file."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+import greenroom
+from greenroom.api import export_check
+from greenroom.api.export_graph import Graph
+from greenroom.api.policy import TrainedPolicy, rebuild
+from greenroom.core import code, files, seeding
+from greenroom.core.errors import InputError, import_extra
+from greenroom.core.settings import Count, check
+from greenroom.runs import config_file, snapshots
+from greenroom.runs.folder import RunFolder
+from greenroom.runtime.lineup import Lineup
+
+FORMAT = 1
+_OPSET = 18
+_DESCRIBED = ("agent", "member", "env_steps", "environment", "spec")
+
+
+def export(
+    dir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    which: str = "best",
+    member: str | None = None,
+    seat: int | None = None,
+    batch_size: int | None = None,
+    network: Any = None,
+    agent: Any = None,
+) -> Path:
+    """Writes the policy that `load_policy` would give to `out`, once onnxruntime is seen to act as it does.
+
+    The file takes batches of any size, unless `batch_size` fixes one. This imports the code that the run names.
+    What was passed from Python must be passed again.
+    """
+    path, batch_size = Path(out).expanduser(), check("batch_size", batch_size, Count | None)
+    seat = check("seat", seat, int | None)
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"Policies are exported as ONNX files, so {out} must end in .onnx.")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
+    *_, runtime = (import_extra(module, "onnx", "Export") for module in ("onnx", "onnxscript", "onnxruntime"))
+    runtime.disable_telemetry_events()
+    lineup, description = _load(Path(dir).expanduser(), which, member, network, agent)
+    graph = _graph(lineup, description, seat)
+    metadata = {"format": FORMAT, "version": greenroom.__version__, "seat": seat}
+    metadata |= {name: description.get(name) for name in _DESCRIBED}
+    with seeding.isolated(0), _reported(batch_size):
+        data = _convert(graph, batch_size, metadata)
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        session = runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        for count in (batch_size,) if batch_size else (1, 3):
+            export_check.check(session, graph, lambda seed: TrainedPolicy(lineup, description, seed, seat), count)
+    try:
+        files.write_bytes(path, data)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    return path
+
+
+def _load(dir: Path, which: str, member: str | None, network: Any, agent: Any) -> tuple[Lineup, dict[str, Any]]:
+    snapshot, folder = snapshots.read(snapshots.find(dir, which, member)), RunFolder(dir)
+    description = snapshot.description
+    if network is None and description["custom"] and folder.holds_run():
+        named = config_file.read(folder.config).get(description["custom"][0])
+        network = None if named == code.UNNAMED else named
+    if agent is None and description["agent"] != code.UNNAMED:
+        agent = description["agent"]
+    return rebuild(snapshot, network, agent), description
+
+
+def _graph(lineup: Lineup, description: dict[str, Any], seat: int | None) -> Graph:
+    TrainedPolicy(lineup, description, 0, seat)  # refuses a seat that there is not
+    index = (seat or 0) if lineup.seating == "per seat" else 0
+    agent, network = lineup.agents[index], lineup.networks[index]
+    if not hasattr(agent, "make_exportable"):
+        raise InputError(
+            f"The agent {agent.name} cannot be exported, since it has no make_exportable(network). docs/export.md "
+            "shows how to write one."
+        )
+    return Graph(
+        agent.make_exportable(network),
+        lineup.spec,
+        feedback=agent.make_policy(network, "deploy").reads_reward,
+        legal=description["needs_legal"],
+        shared_seat=seat if lineup.seating == "shared" else None,
+    ).eval()
+
+
+def _convert(graph: Graph, batch_size: int | None, metadata: dict[str, Any]) -> bytes:
+    example = [torch.from_numpy(each) for each in export_check.zeros(graph, batch_size or 2).values()]
+    shapes = None if batch_size else ([{0: torch.export.Dim("batch")}] * len(example),)
+    unchecked = mock.patch.object(torch.distributions.Distribution, "_validate_args", False)  # it branches on values
+    with torch.no_grad(), unchecked, _symbolic_lengths(graph), _quiet():
+        traced = torch.export.export(graph, (example,), dynamic_shapes=shapes, strict=False)
+        program = torch.onnx.export(
+            traced,
+            input_names=list(graph.inputs),
+            output_names=graph.outputs,
+            dynamic_shapes=shapes,
+            opset_version=_OPSET,
+            custom_translation_table={torch.ops.prims.signbit.default: _signbit},
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model
+    model.graph.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of whoever exported it
+    model.metadata_props["greenroom"] = json.dumps(metadata)
+    return program.model_proto.SerializeToString()
+
+
+def _signbit(value: Any) -> Any:
+    """For `copysign`, which the exporter cannot translate. Through its reciprocal, -0 counts as negative."""
+    op = import_extra("onnxscript", "onnx", "Export").opset18
+    zero = op.CastLike(0, value)
+    return op.Or(op.Less(value, zero), op.Less(op.Reciprocal(value), zero))
+
+
+@contextlib.contextmanager
+def _symbolic_lengths(network: nn.Module) -> Iterator[None]:
+    """Python's `len` must give a plain number, which would fix the batch size. Layers get one that need not."""
+    with contextlib.ExitStack() as stack:
+        for module in network.modules():
+            scope = getattr(module.forward, "__globals__", None)
+            if scope and "len" not in scope and not scope["__name__"].startswith("torch."):
+                scope["len"] = lambda value: value.shape[0] if isinstance(value, torch.Tensor) else len(value)
+                stack.callback(scope.pop, "len")
+        yield
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on its own workings, and prints whole graphs when it fails."""
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@contextlib.contextmanager
+def _reported(batch_size: int | None) -> Iterator[None]:
+    try:
+        yield
+    except export_check.Mismatch as error:
+        raise InputError(
+            f"The exported model does not act as the policy does, so it was not written: {error}. A network must "
+            "draw no random numbers, keep no memory outside its state, and treat each row of a batch on its own."
+        ) from None
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        said = str(cause).strip().partition("\n")[0][:300]
+        raise InputError(
+            f"This policy's network cannot be exported ({type(cause).__name__}: {said}). It must use PyTorch "
+            "operations that ONNX has, and not branch on a tensor's values."
+            + ("" if batch_size else " If it depends on the size of the batch, give --batch-size.")
+        ) from error
