@@ -198,13 +198,20 @@ def test_a_format_1_run_opens_whole():
     assert result.updates > parts["learners"]["main"]["updates"] > 0
 
 
-@pytest.mark.parametrize("agent", ["r2d2", "impala", "dmpo", "agent57"])
+@pytest.mark.parametrize("agent", ["r2d2", "impala", "dmpo", "agent57", "amago"])
 def test_the_other_agents_format_1_runs_carry_on(agent):
     shutil.copytree(TESTS / "data" / "format1" / agent, "run")
     before = summary("run")["updates"]
     assert gr.evaluate("run", episodes=3).episodes == 3
     assert gr.resume("run", steps=112).updates > before > 0  # too few steps to warm up again
     assert set(column("run", "actor", "episode_length")) == {7}
+
+
+def test_a_format_1_population_carries_on():
+    shutil.copytree(TESTS / "data" / "format1" / "population", "run")
+    before = summary("run")["updates"]
+    assert gr.load_policy("run", member="worker_1", which="latest").env_steps > 0
+    assert gr.resume("run", steps=136).updates > before > 0  # too few steps to warm up again
 
 
 def test_an_episodes_row_says_where_its_time_went(monkeypatch):
