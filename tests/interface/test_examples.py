@@ -9,9 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TESTS, frames_of, summary, table
+from support import QUIET, TESTS, frames_of, summary, table
 
 import greenroom as gr
+from greenroom.runs import snapshots
 
 EXAMPLES = TESTS.parent / "examples"
 
@@ -35,6 +36,13 @@ def test_dqn_atari(run):
     names, printed = run("dqn_atari", f"{flags} 2")
     assert (printed.count("test_return"), names["agent"].updates > first > 0) == (1, True)
     assert gr.load_policy("runs/dqn-atari", network=names["q_network"]).env_steps >= 150
+
+
+def test_own_agent(run):
+    agent, settings = run("own_agent")[0]["QLearning"], {"width": 16, "min_replay_size": 50, "eval_episodes": 1}
+    gr.train("population", "CartPole-v1", member_agent=agent, size=2, steps=400, dir="run", **settings | QUIET)
+    assert summary("run")["updates"] > 0
+    assert snapshots.read(snapshots.find(Path("run"), "best")).description["settings"]["width"] == 16
 
 
 def test_own_actor(run):

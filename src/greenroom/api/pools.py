@@ -60,7 +60,9 @@ def find(config: PopulationConfig, blueprint: Blueprint, common: Any) -> dict[st
         for name, recipe in pool.items():
             _require_names(recipe.settings, common, "vary" if config.vary else "draw")
             checked = type(common)(**recipe.settings).given()
-            pool[name] = dataclasses.replace(recipe, settings=checked)
+            pool[name] = dataclasses.replace(
+                recipe, settings={k: v for k, v in checked.items() if k in recipe.settings}
+            )
         return pool
 
     if config.pool is None:

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 from pydantic import Field, StrictInt, StrictStr
 
-from greenroom.agents.dqn.config import DQNConfig
 from greenroom.core.errors import InputError, unknown
 from greenroom.core.settings import Positive, check
 from greenroom.population.recipe import STEP_FRAMES, Recipe
@@ -84,8 +83,8 @@ def _settings(entry: dict[str, Any], common: Any) -> dict[str, Any]:
             raise InputError(f"{name} is given twice, under different names.")
         settings[name] = getattr(type(common)(**{name: value}), name)
 
-    is_dqn = isinstance(common, DQNConfig)
-    pace = {key: entry.pop(key) for key in ("update_period", "target_update_period") if is_dqn and key in entry}
+    paced = ("update_period", "target_update_period") if _has_pace(common) else ()
+    pace = {key: entry.pop(key) for key in paced if key in entry}
     for key, value in entry.items():
         if key == "conv":
             if any(isinstance(kernel, tuple) and kernel[0] != kernel[1] for _, kernel, _ in value):
@@ -106,6 +105,11 @@ def _settings(entry: dict[str, Any], common: Any) -> dict[str, Any]:
     return settings
 
 
+def _has_pace(common: Any) -> bool:
+    """Whether the format's two periods have a meaning for this agent, as they have for DQN."""
+    return {"samples_per_insert", "target_update_period", "updates_per_round"} <= set(common.names())
+
+
 def _update_period(values: Mapping[str, Any]) -> float:
     return values["batch_size"] / values["samples_per_insert"]
 
@@ -120,7 +124,7 @@ def text(pool: Mapping[str, Recipe], common: Any) -> bytes:
             entry["conv"] = [[n, [k, k], s] for n, k, s in zip(*(values[each] for each in _CONVOLUTIONS), strict=True)]
         if "epsilon_decay_steps" in own:
             entry["edecay"] = own.pop("epsilon_decay_steps") * STEP_FRAMES
-        if isinstance(common, DQNConfig) and own.keys() & {"samples_per_insert", "target_update_period"}:
+        if _has_pace(common) and own.keys() & {"samples_per_insert", "target_update_period"}:
             own.pop("samples_per_insert", None)
             frames = values["target_update_period"] * _update_period(values) * STEP_FRAMES
             own |= {"update_period": _update_period(values), "target_update_period": math.ceil(frames - 1e-9)}
