@@ -71,7 +71,9 @@ weights = st.one_of(st.just(0.0), st.floats(1e-12, 1e12))
 
 
 @given(
-    size=st.integers(1, 5_000), writes=st.lists(st.tuples(st.integers(0, 4_999), weights), min_size=1), data=st.data()
+    size=st.one_of(st.integers(1, 5_000), st.integers(32_000, 40_000)),  # of one, two and three levels
+    writes=st.lists(st.tuples(st.integers(0, 39_999), weights), min_size=1),
+    data=st.data(),
 )
 def test_the_tree_agrees_with_a_running_sum_and_never_finds_an_empty_slot(size, writes, data):
     tree, plain = SumTree(size), np.zeros(size)
