@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEER := .venv-sb3
 RLLIB := .venv-rllib
 
-.PHONY: setup demo test lint bench-learning bench-probes bench-pong bench-paper bench-speed bench-replay
+.PHONY: setup demo test lint bench bench-learning bench-probes bench-pong bench-replay
 .PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak bench-dmpo bench-search
 .PHONY: bench-montezuma bench-population bench-disk
 
@@ -38,9 +38,6 @@ bench-probes: setup
 bench-pong: setup
 	$(BIN)/python benchmarks/learning.py dqn-pong
 
-bench-paper: setup
-	$(BIN)/python benchmarks/paper_networks.py
-
 bench-dmpo: setup
 	PYTHONPATH=tests $(BIN)/python benchmarks/dmpo_update.py
 
@@ -63,11 +60,8 @@ bench-replay: setup
 $(PEER)/installed: constraints.txt
 	$(PYTHON) -m venv $(PEER)
 	$(PEER)/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)" "$$(grep '^ale-py==' constraints.txt)" \
-		stable-baselines3==2.9.2 opencv-python-headless tensorboard
+		stable-baselines3==2.9.2 sbx-rl==0.28.0 jax==0.10.2 cpprb==11.0.0 opencv-python-headless tensorboard
 	touch $@
-
-bench-speed: setup $(PEER)/installed
-	$(BIN)/python benchmarks/speed.py --peer-python $(PEER)/bin/python
 
 bench-actors: setup
 	$(BIN)/python benchmarks/learning.py $(or $(TASKS),dqn-cartpole impala-cartpole r2d2-no-velocity) --actors 2
@@ -76,6 +70,11 @@ $(RLLIB)/installed: constraints.txt
 	$(PYTHON) -m venv $(RLLIB)
 	$(RLLIB)/bin/pip install --quiet "$$(grep '^torch==' constraints.txt)" "$$(sed -n 's/^ray==/ray[rllib]==/p' constraints.txt)"
 	touch $@
+
+# PARTS picks some of it: make bench PARTS="pong split"
+bench: setup $(PEER)/installed $(RLLIB)/installed
+	$(BIN)/python benchmarks/bench.py --peer-python $(PEER)/bin/python --rllib-python $(RLLIB)/bin/python \
+		$(if $(PARTS),--parts $(PARTS))
 
 bench-rllib: setup $(RLLIB)/installed
 	$(BIN)/python benchmarks/impala_speed.py --peer-python $(RLLIB)/bin/python $(FLAGS)

@@ -58,6 +58,13 @@ def measure(command):
     return (last[0] - first[0]) / (last[1] - first[1]), marks[0][1] - started
 
 
+def compare(peer_python, repeats, num_envs=SETTINGS["num_envs"], vectorize="sync", peer_vectorize=None, learners="0"):
+    task = json.dumps(SETTINGS | TIMES | {"num_envs": num_envs, "vectorize": vectorize})
+    peer = [peer_python, str(Path(__file__).with_name("rllib_impala.py")), task]
+    peer += ["--learners", learners, "--vectorize", peer_vectorize or vectorize]
+    return [(measure([sys.executable, __file__, "--child", task]), measure(peer)) for _ in range(repeats)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-python", help="the Python that has RLlib")
@@ -72,11 +79,8 @@ def main():
         run_greenroom(arguments.child)
         return
     print(device.fingerprint())
-    task = json.dumps(SETTINGS | TIMES | {"num_envs": arguments.num_envs, "vectorize": arguments.vectorize})
-    peer = [arguments.peer_python, str(Path(__file__).with_name("rllib_impala.py")), task]
-    peer += ["--learners", arguments.peer_learners, "--vectorize", arguments.peer_vectorize or arguments.vectorize]
-    ours = [sys.executable, __file__, "--child", task]
-    pairs = [(measure(ours), measure(peer)) for _ in range(arguments.repeats)]
+    options = (arguments.num_envs, arguments.vectorize, arguments.peer_vectorize, arguments.peer_learners)
+    pairs = compare(arguments.peer_python, arguments.repeats, *options)
     for label, side in (("Greenroom", 0), ("RLlib", 1)):
         rate, start_up = (statistics.median(pair[side][i] for pair in pairs) for i in (0, 1))
         print(f"{label}: {rate:,.0f} trained steps/s; {start_up:.0f} s from launch to the first")

@@ -37,10 +37,10 @@ DISCO = (
     "--novelty-steps 8"
 )
 T_MAZE = "amago --env greenroom/TMaze-v0 --stop-at 0.99 --eval-episodes 32 --env-kwargs"
-SCALES = shlex.join(f"{Path(__file__).with_name('scales.py')}:{name}" for name in ("small", "large"))
+SIGNS = shlex.quote(str(Path(__file__).with_name("scales.py")))
 SCALES = (
-    f"amago --env {SCALES} --steps 200000 --best-metric small/return_mean --stop-at 0.99 --eval-episodes 32 "
-    "--discount 0.8 --extra-discounts none --learning-rate 1e-3"
+    f"amago --env {SIGNS}:small {SIGNS}:large --observer {SIGNS}:RightAnswers --best-metric right_answers "
+    "--steps 200000 --stop-at 0.99 --eval-episodes 32 --discount 0.8 --extra-discounts none --learning-rate 1e-3"
 )
 TASKS = {
     "dqn-cartpole": Task("dqn --env CartPole-v1 --steps 100000 --stop-at 475"),

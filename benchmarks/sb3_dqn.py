@@ -1,14 +1,15 @@
-"""Times Stable-Baselines3's DQN for speed.py. Runs in the peer's own virtual environment."""
+"""Times Stable-Baselines3's or SBX's DQN for speed.py. Runs in the peer's own virtual environment."""
 
 import argparse
+import importlib
 import json
+import os
 import tempfile
 import time
 
 import ale_py
 import gymnasium
 import torch
-from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.logger import configure
@@ -37,16 +38,20 @@ def main():
     arguments = parser.parse_args()
     task = arguments.task
     torch.set_num_threads(arguments.threads)
+    library = task.get("library", "stable_baselines3")
+    if library == "sbx" and arguments.threads == 1:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # XLA takes a thread for each core that it may use
     gymnasium.register_envs(ale_py)
     vector = {"n_envs": task["num_envs"], "seed": 0, "vec_env_cls": DummyVecEnv}
     if arguments.subprocesses:
         vector |= {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
     if task["hidden_sizes"] is None:
         games = make_atari_env(task["env"], wrapper_kwargs={"terminal_on_life_loss": False}, **vector)
-        env, policy, network = VecFrameStack(games, 4), "CnnPolicy", {}
+        env, policy = VecFrameStack(games, 4), "CnnPolicy"
     else:
-        env, policy, network = make_vec_env(task["env"], **vector), "MlpPolicy", {"net_arch": task["hidden_sizes"]}
-    model = DQN(
+        env, policy = make_vec_env(task["env"], **vector), "MlpPolicy"
+    network = {"net_arch": task["hidden_sizes"]} if task["hidden_sizes"] else {}
+    model = importlib.import_module(library).DQN(
         policy,
         env,
         policy_kwargs=network,
@@ -59,9 +64,9 @@ def main():
         target_update_interval=task["target_period"] * task["steps_per_round"] // task["updates_per_round"],
         exploration_fraction=task["warm_up"] / task["steps"],
         exploration_final_eps=0.01,
-        max_grad_norm=10,
         seed=0,
-        device="cpu",
+        device=task.get("device", "cpu"),
+        **{} if library == "sbx" else {"max_grad_norm": 10},
     )
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as logs:

@@ -33,3 +33,16 @@ def small():
 def large():
     """At best 1,000."""
     return Signs(8, 100.0)
+
+
+class RightAnswers:
+    """An observer, whose column weighs both tasks alike."""
+
+    def observe_first(self, env, timestep):
+        self._right = 0
+
+    def observe(self, env, timestep, action):
+        self._right += timestep.reward > 0
+
+    def get_metrics(self):
+        return {"right_answers": self._right / 10}

@@ -1,22 +1,14 @@
-"""DQN's steps per second beside Stable-Baselines3's, at the same network, batch, update ratio and loss.
+"""DQN's steps per second beside Stable-Baselines3's or SBX's, at the same network, batch, update ratio and loss."""
 
-Run it on an idle machine: `make bench-speed`.
-"""
-
-import argparse
 import itertools
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-
 import greenroom as gr
-from greenroom.runtime import device
 
 TASKS = {
     "pong": {
@@ -48,6 +40,8 @@ TASKS = {
         "steps": 8_192,
     },
 }
+TASKS["sbx"] = TASKS["cartpole"] | {"library": "sbx", "timed_from": 4_096, "steps": 20_480}
+TASKS["cuda"] = TASKS["pong"] | {"device": "cuda", "timed_from": 2_048, "steps": 10_240}
 
 
 class Stopwatch:
@@ -62,7 +56,7 @@ class Stopwatch:
         pass
 
 
-def run_greenroom(task, precision):
+def run_greenroom(task, variant):
     """Through the public interface, with its logs on and its own tuning. The peer does not evaluate either."""
     stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder:
@@ -71,8 +65,7 @@ def run_greenroom(task, precision):
             task["env"],
             dir=folder,
             preset="nature",
-            precision=precision,
-            device="cpu",
+            device=task.get("device", "cpu"),
             hidden_sizes=task["hidden_sizes"] or (512,),
             samples_per_insert=task["batch_size"] * task["updates_per_round"] / task["steps_per_round"],
             target_update_period=task["target_period"],
@@ -85,6 +78,7 @@ def run_greenroom(task, precision):
             video=False,
             curves=False,
             progress=False,
+            **variant,
         )
     print(json.dumps(stopwatch.marks))
 
@@ -103,44 +97,19 @@ def measure(command, task):
     return earned_steps / seconds, after_updates[0][2] - started
 
 
-def compare(name, task, peer_python, precision, repeats):
+def compare(name, peer_python, variants, repeats):
+    """For each variant of our settings, pairs of measurements. The peer gets the best of its options."""
+    task = TASKS[name]
     peer = [peer_python, str(Path(__file__).with_name("sb3_dqn.py")), json.dumps(task)]
     options = [["--threads", "1"], ["--threads", "2"]]
-    if name == "pong":
+    if task["hidden_sizes"] is None:
         options.append(["--threads", "2", "--subprocesses"])
     trials = [(measure(peer + option, task)[0], option) for option in options]
-    print(f"{name}: Stable-Baselines3's options: {[(round(rate), ' '.join(option)) for rate, option in trials]}")
-    peer += max(trials)[1]
-    ours = [sys.executable, __file__, "--child", json.dumps(task), "--precision", precision]
-    pairs = [(measure(ours, task), measure(peer, task)) for _ in range(repeats)]
-    ratios = [mine[0] / theirs[0] for mine, theirs in pairs]
-    for label, side in (("Greenroom", 0), ("Stable-Baselines3", 1)):
-        rate, start_up = (statistics.median(pair[side][i] for pair in pairs) for i in (0, 1))
-        print(f"  {label}: {rate:,.0f} steps/s; {start_up:.1f} s from launch to the first updates")
-    print(
-        f"  ratio in {precision}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})", flush=True
-    )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer-python", help="the Python that has Stable-Baselines3")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--num-envs", type=int, help="for both contestants, instead of the task's own number")
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--precision", default="float32", help=argparse.SUPPRESS)
-    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.child:
-        run_greenroom(arguments.child, arguments.precision)
-        return
-    print(device.fingerprint())
-    for name in arguments.tasks:
-        task = TASKS[name] | ({"num_envs": arguments.num_envs} if arguments.num_envs else {})
-        compare(name, task, arguments.peer_python, "float32", arguments.repeats)
-        if name == "pong" and device.has_native_bfloat16(torch.device("cpu")):
-            compare(name, task, arguments.peer_python, "bfloat16", arguments.repeats)
+    print(f"{name}: the peer's options: {[(round(rate), ' '.join(option)) for rate, option in trials]}", flush=True)
+    ours = [[sys.executable, __file__, json.dumps(task), json.dumps(each)] for each in variants]
+    rounds = [[measure(command, task) for command in (*ours, peer + max(trials)[1])] for _ in range(repeats)]
+    return [[(each[i], each[-1]) for each in rounds] for i in range(len(ours))]
 
 
 if __name__ == "__main__":
-    main()
+    run_greenroom(*map(json.loads, sys.argv[1:]))
