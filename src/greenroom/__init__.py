@@ -19,14 +19,16 @@ if TYPE_CHECKING:
     from greenroom.agents.r2d2.config import R2D2Config
     from greenroom.agents.r2d2.loss import Sequences
     from greenroom.api.actors import AMAGO, DMPO, DQN, IMPALA, R2D2, Agent57
-    from greenroom.api.attaching import AttachedActor, attach
+    from greenroom.api.attaching import attach
     from greenroom.api.counter import Counter
     from greenroom.api.distributed import DistributedProgram
     from greenroom.api.environments import make_env, make_environment_spec
     from greenroom.api.evaluation import EvalResult, evaluate
+    from greenroom.api.exporting import export
     from greenroom.api.loop import EnvironmentLoop
     from greenroom.api.policy import TrainedPolicy, load_policy
     from greenroom.api.recording import record, record_episodes
+    from greenroom.api.reporting import report
     from greenroom.api.run import TrainResult
     from greenroom.api.savers import Checkpointer, Snapshotter
     from greenroom.api.storage import delete_replay
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
     from greenroom.population.config import PopulationConfig
     from greenroom.runs.episode_files import Episode, load_episodes, save_episodes
     from greenroom.runs.loggers import CSVLogger, InMemoryLogger, TensorBoardLogger, TerminalLogger
-    from greenroom.runs.trackers import WandbLogger
+    from greenroom.runs.trackers import MLflowLogger, WandbLogger
 
 _MODULES = {
     "agents.agent57.config": ("Agent57Config",),
@@ -52,14 +54,16 @@ _MODULES = {
     "agents.r2d2.config": ("R2D2Config",),
     "agents.r2d2.loss": ("Sequences",),
     "api.actors": ("AMAGO", "DMPO", "DQN", "IMPALA", "R2D2", "Agent57"),
-    "api.attaching": ("AttachedActor", "attach"),
+    "api.attaching": ("attach",),
     "api.counter": ("Counter",),
     "api.distributed": ("DistributedProgram",),
     "api.environments": ("make_env", "make_environment_spec"),
     "api.evaluation": ("EvalResult", "evaluate"),
+    "api.exporting": ("export",),
     "api.loop": ("EnvironmentLoop",),
     "api.policy": ("TrainedPolicy", "load_policy"),
     "api.recording": ("record", "record_episodes"),
+    "api.reporting": ("report",),
     "api.run": ("TrainResult",),
     "api.savers": ("Checkpointer", "Snapshotter"),
     "api.storage": ("delete_replay",),
@@ -70,7 +74,7 @@ _MODULES = {
     "population.config": ("PopulationConfig",),
     "runs.episode_files": ("Episode", "load_episodes", "save_episodes"),
     "runs.loggers": ("CSVLogger", "InMemoryLogger", "TensorBoardLogger", "TerminalLogger"),
-    "runs.trackers": ("WandbLogger",),
+    "runs.trackers": ("MLflowLogger", "WandbLogger"),
 }
 
 __all__ = [
@@ -83,7 +87,6 @@ __all__ = [
     "Actor",
     "Agent57",
     "Agent57Config",
-    "AttachedActor",
     "CSVLogger",
     "Candidates",
     "Checkpointer",
@@ -99,6 +102,7 @@ __all__ = [
     "InMemoryLogger",
     "InputError",
     "Logger",
+    "MLflowLogger",
     "Observer",
     "PopulationConfig",
     "R2D2Config",
@@ -116,12 +120,14 @@ __all__ = [
     "attach",
     "delete_replay",
     "evaluate",
+    "export",
     "load_episodes",
     "load_policy",
     "make_env",
     "make_environment_spec",
     "record",
     "record_episodes",
+    "report",
     "resume",
     "save_episodes",
     "train",
@@ -129,7 +135,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("observers", "testing"):
+    if name in ("observers", "parts", "testing"):
         return importlib.import_module(f"greenroom.{name}")
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("greenroom")
@@ -140,4 +146,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "observers", "testing"]
+    return [*__all__, "observers", "parts", "testing"]

@@ -15,6 +15,7 @@ from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, has_large_images
 from greenroom.networks.inputs import Inputs
 from greenroom.networks.optimizers import GradientStep, OptimizerFactory
+from greenroom.networks.passes import Captured, Compiled, Pass
 from greenroom.replay import ReplayDesign
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -41,6 +42,14 @@ class Compute:
     bfloat16: bool = False
     channels_last: bool = False
     fused_optimizer: bool = True
+    compile: bool = False
+    cuda_graphs: bool = False
+
+    def repeated(self, function: Pass, *modules: nn.Module) -> Pass:
+        """A learner's pass, which sets the gradients of `modules`, in the form that was asked for."""
+        if self.cuda_graphs:
+            return Captured(function, nn.ModuleList(modules).parameters(), self.device)
+        return Compiled(function) if self.compile else function
 
     def place(self, network: nn.Module, inputs: Inputs) -> None:
         network.to(self.device).eval()
@@ -84,7 +93,7 @@ class Agent(Protocol):
     networks that the policy lacks names them in `not_in_snapshots`; a new run can then start from its checkpoints.
     One whose replay is best kept on disk says so with a `default_storage` of "disk".
     `prepare_evaluation(network, play, rng)`, if there is one, may play unreported episodes before each evaluation, keep
-    what it learns in the weights named `EVALUATORS`, and return columns.
+    what it learns in the weights named `EVALUATORS`, and return columns. `make_exportable(network)` allows ONNX export.
     """
 
     name: ClassVar[str]

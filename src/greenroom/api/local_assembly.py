@@ -18,6 +18,7 @@ from greenroom.runs.snapshots import Snapshot
 from greenroom.runtime import apart, device
 from greenroom.runtime.clocked import Clocked
 from greenroom.runtime.collect import Collector
+from greenroom.runtime.config import DeviceConfig
 from greenroom.runtime.interrupts import StopRequest
 from greenroom.runtime.learn import Learning
 from greenroom.runtime.ledger import Ledger
@@ -27,6 +28,8 @@ from greenroom.runtime.replays import Replays
 
 
 class LocalAssembly(Assembly):
+    tuning: DeviceConfig
+
     def __init__(self, plan: Plan, stack: contextlib.ExitStack) -> None:
         super().__init__(plan, stack)
         stack.enter_context(seeding.isolated(seeding.derive(self.config.seed, "globals")))
@@ -54,9 +57,8 @@ class LocalAssembly(Assembly):
         self._disks = [replay for replay in replays.values() if isinstance(replay, DiskReplay)]
         policy, sink = lineup.policy("train"), lineup.sink([replay.add for replay in replays.values()])
         if mode == "collect":  # one that joins late explores as the run does by then
-            self._follower = follower = apart.Follower(
-                RunFolder(plan.home.parents[1]), lineup, self.storage.replay_dir and str(self.storage.replay_dir)
-            )
+            replay_dir = None if self.storage.replay_dir is None else str(self.storage.replay_dir)
+            self._follower = follower = apart.Follower(RunFolder(plan.home.parents[1]), lineup, replay_dir)
             policy = Clocked(policy, lambda steps: max(steps, follower.learner_steps))
             follower.refresh()
         collector: Collector | apart.Pacer
@@ -103,7 +105,9 @@ class LocalAssembly(Assembly):
             tasks = [lambda: collectors.exists() and ledger.save_latest(self.lineup.network.state_dict())]
         chores = apart.every(self.storage.sync_seconds, *tasks)
         closing = self._hand_in if mode == "collect" else lambda: None
-        return LocalRunner(self.program, self._evaluator, ledger, stop, chores=chores, closing=closing).run()
+        return LocalRunner(
+            self.program, self._evaluator, ledger, stop, chores=chores, closing=closing, overlap=self.tuning.overlap
+        ).run()
 
     def _hand_in(self) -> None:
         """A collector may never come back, so its open episodes go to the learner as truncations."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -39,7 +39,7 @@ def find_agent(agent: Any) -> type[Agent]:
         raise InputError(f"{agent!r} is not an agent's name, config or class. Try {', '.join(BUILT_IN)}.")
     require_methods(found, Agent)
     _require_attributes(found, ("name", "config_type", "presets", "code_settings", "default_num_envs"))
-    config = found.config_type
+    config = cast(type[Agent], found).config_type
     is_settings = isinstance(config, type) and issubclass(config, Settings)
     if not is_settings or inspect.get_annotations(config).keys() - config.__dataclass_fields__.keys():
         raise InputError(

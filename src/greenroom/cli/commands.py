@@ -55,7 +55,7 @@ def _add_run_flags(parser: Parser, agent: type[Agent], population: bool) -> None
         group.add_argument(flag(name), metavar="CODE", help=text)
     for name in ("observer", "logger", "evaluator"):
         group.add_argument(flag(name), dest=f"{name}s", action="append", metavar="CODE", help="may be repeated")
-    parser.epilog = f"Presets of {agent.name}: {', '.join(presets_of(agent, population))}."
+    parser.epilog = f"Presets of {agent.name}: {', '.join(presets_of(agent, population)) or 'none'}."
 
 
 def _read_run_flags(parser: Parser, arguments: list[str]) -> dict[str, Any]:

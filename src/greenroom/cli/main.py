@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns its outcome into an exit status."""
 
+import importlib
 import logging
 import os
 import sys
@@ -9,12 +10,14 @@ import greenroom
 from greenroom.core.errors import InputError, RunError, unknown
 
 _COMMANDS = {
-    "train": "train",
-    "resume": "resume",
-    "eval": "evaluate",
-    "record": "record",
-    "launch": "launch",
-    "delete-replay": "delete_replay",
+    "train": ("commands", "train"),
+    "resume": ("commands", "resume"),
+    "eval": ("commands", "evaluate"),
+    "record": ("commands", "record"),
+    "report": ("report", "report"),
+    "export": ("export", "export"),
+    "launch": ("launch", "launch"),
+    "delete-replay": ("commands", "delete_replay"),
 }
 _HELP = """\
 usage: greenroom COMMAND ...
@@ -26,6 +29,8 @@ commands:
   resume DIR              continue a run from its last checkpoint
   eval DIR                play a trained policy
   record DIR --out FOLDER write its episodes, for use as demonstrations
+  report DIR...           compare runs in one HTML file
+  export DIR --out FILE   write a policy as ONNX
   delete-replay DIR       free the disk that its replay takes
   launch slurm|vertex     submit a run with --actors N as a job of several nodes
 
@@ -44,7 +49,7 @@ class _Notices(logging.Handler):
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if name in ("-h", "--help", "--version"):
+    if name in ("help", "-h", "--help", "--version"):
         print(f"greenroom {greenroom.__version__}" if name == "--version" else _HELP)
         return 0
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -55,13 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
-        if name == "launch":
-            from greenroom.cli.launch import launch
-
-            return launch(arguments)
-        from greenroom.cli import commands  # loads torch
-
-        getattr(commands, _COMMANDS[name])(arguments)
+        module, function = _COMMANDS[name]  # imported only now, because most of them load torch
+        return getattr(importlib.import_module(f"greenroom.cli.{module}"), function)(arguments) or 0
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -70,4 +70,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(notices)
         log.propagate = True
-    return 0

@@ -7,6 +7,10 @@ from torch import Tensor
 _SQUASH_EPSILON = 1e-3
 
 
+def clip_rewards(reward: Tensor, limit: float | None) -> Tensor:
+    return reward if limit is None else reward.clamp(-limit, limit)
+
+
 def n_step_return(*, reward: Tensor, discount: Tensor, valid: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     """The reward sum R and the factor D for the value at a window's end, so that a target is R + D * value.
 

@@ -21,7 +21,14 @@ def prefers_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and bool(cpu.get("avx512_f")) and "AMD" in str(cpu.get("cpu_name"))
 
 
+def may_call_onednn() -> bool:
+    """A compiler or an exporter is given PyTorch's ordinary operations."""
+    return not torch.compiler.is_compiling() and torch._C._get_mkldnn_enabled() and not torch.jit.is_tracing()
+
+
 def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    if not may_call_onednn():
+        return False
     large = inputs.shape[0] * weight.numel() >= _LEAST_PRODUCTS
     return large and prefers_onednn() and inputs.is_cpu and inputs.dtype == torch.float32
 

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 class NoisyLinear(nn.Linear):
     """Has no noise until `set_noise` draws some. Whoever uses the network next sets it anew."""
 
+    drawn: Tensor
+
     def __init__(self, inputs: int, outputs: int, sigma: float) -> None:
         super().__init__(inputs, outputs)
         self.weight_sigma = nn.Parameter(torch.full((outputs, inputs), sigma / inputs**0.5))
         self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / inputs**0.5))
         self.noise: Tensor | None = None
+        self.register_buffer("drawn", torch.zeros(inputs + outputs), persistent=False)  # a CUDA graph reads it in place
 
     def forward(self, value: Tensor) -> Tensor:
         mean = super().forward(value)
@@ -35,4 +38,4 @@ def set_noise(layers: list[NoisyLinear], rng: np.random.Generator | None) -> Non
             layer.noise = None
         else:
             normal = rng.standard_normal(layer.in_features + layer.out_features, np.float32)
-            layer.noise = torch.from_numpy(np.sign(normal) * np.sqrt(np.abs(normal))).to(layer.weight.device)
+            layer.noise = layer.drawn.copy_(torch.from_numpy(np.sign(normal) * np.sqrt(np.abs(normal))))

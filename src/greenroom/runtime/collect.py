@@ -1,7 +1,8 @@
 """The acting loop of training: act, store, step."""
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Collector:
         self._state = PolicyState(np.random.default_rng(seeding.derive(seed, "policy")))
         self._tracker = EpisodeTracker(env, observers, use_originals=use_originals)
         self._rows: Rows | None = None  # emitted, but not yet acted on; None while a step is under way
-        self._stopwatch = Stopwatch()
+        self.stopwatch = Stopwatch()
         self.restricts_moves = False
 
     @property
@@ -62,19 +63,23 @@ class Collector:
 
     def _act_and_store(self, rows: Rows) -> tuple[np.ndarray, Extras]:
         actions, extras = self._policy.act(self._state, rows)
+        self.stopwatch.lap("acting")
         self._sink(rows, actions, extras)
+        self.stopwatch.lap("storing")
         return actions, extras
 
-    def collect(self) -> list[Record]:
-        """Steps every environment once. Returns a record for each episode that ended."""
+    def collect(self, meanwhile: Callable[[], Any] = contextlib.nullcontext) -> list[Record]:
+        """Steps every environment once, inside the context `meanwhile`. Returns the records of episodes that ended."""
         assert self._rows is not None
-        rows, self._rows, watch = self._rows, None, self._stopwatch
+        rows, self._rows, watch = self._rows, None, self.stopwatch
         watch.begin_tick()
         actions, extras = self._act_and_store(rows)
         self._tracker.note_actions(rows, actions, extras)
-        watch.lap("acting")
-        rows = self._env.step(actions)
-        watch.lap("stepping")
+        watch.lap("observing")
+        with meanwhile():
+            rows = self._env.step(actions)
+            watch.lap("stepping")
+        watch.skip()
         self._state.env_steps += len(rows.first) - int(np.count_nonzero(rows.first))
         perceived = perceive(self._policy, self._state, rows)
         watch.lap("acting")
@@ -119,6 +124,7 @@ class Collector:
             self._rows, self.restricts_moves = rows, rows.legal is not None
             return True
         if rows:
+            self.stopwatch.skip()
             self._act_and_store(rows)
         self.start(shares_in(state))
         return False

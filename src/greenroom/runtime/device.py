@@ -47,14 +47,16 @@ def tune(config: DeviceConfig, lineup: Lineup) -> DeviceConfig:
     config = config.fill(device="cuda" if torch.cuda.is_available() and repays_gpu(lineup) else "cpu")
     device = _require_device(config.device)
     convolutional = has_large_images(lineup.spec.observations) and not lineup.custom
-    # On a GPU, a learner of this size waits for kernel launches, and casts would only add more of them.
-    bfloat16 = heavy and not lineup.custom and device.type == "cpu" and has_native_bfloat16(device)
+    # On a GPU without graphs, a learner of this size waits for kernel launches, and casts would only add more of them.
+    casts_pay = device.type == "cpu" or config.cuda_graphs
+    bfloat16 = heavy and not lineup.custom and casts_pay and has_native_bfloat16(device)
     return config.fill(
         threads=min(machine.usable_cores(), _MOST_THREADS) if heavy and device.type == "cpu" else 1,
         precision="bfloat16" if bfloat16 else "float32",
         layout="channels_last" if convolutional else "contiguous",
         fused_optimizer=True,
         prefetch=device.type == "cuda",
+        overlap=device.type == "cuda",
     )
 
 
@@ -77,6 +79,8 @@ def compute_for(config: DeviceConfig) -> Compute:
         bfloat16=config.precision == "bfloat16",
         channels_last=config.layout == "channels_last",
         fused_optimizer=config.fused_optimizer,
+        compile=config.compile,
+        cuda_graphs=config.cuda_graphs and config.device != "cpu",  # so a run can be resumed on a CPU
     )
 
 

@@ -1,5 +1,6 @@
 """Drives one learner."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,7 @@ class Learning(Trainer):
         self.name, self.replay = name, replay
         self.round_size = learner.batch_size * learner.updates_per_round
         self.feed = Feed(replay, self.round_size, device, prefetch=prefetch)
+        self.seconds = {"replay": 0.0, "learning": 0.0}
 
     def catch_up(self) -> None:
         """Makes every round of updates that the data has earned since the first call."""
@@ -74,10 +76,15 @@ class Learning(Trainer):
         limiter.join(self.name)
         while replay.num_items and limiter.batches_due(self.name, self.round_size):
             queue_depth = replay.num_items if replay.is_queue else None
+            began = time.perf_counter()
             with self.feed.next() as (ids, batch):
+                fed = time.perf_counter()
                 priorities = self.update(batch, queue_depth)
+                learning = time.perf_counter() - fed
             limiter.record_sample(self.name, self.round_size)
             self._reprioritize(ids, priorities)
+            self.seconds["learning"] += learning
+            self.seconds["replay"] += time.perf_counter() - began - learning
 
     @property
     def pretraining(self) -> bool:

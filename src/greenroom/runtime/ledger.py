@@ -119,6 +119,7 @@ class Ledger:
                 "score": self._score,
                 "kept": self.kept,
                 "wall_seconds": self.reporter.wall_seconds,
+                "seconds": self.reporter.seconds(),
                 "restarts": self.reporter.restarts,
                 "logs": self.reporter.logs.position(),
             }

@@ -1,12 +1,15 @@
 """Runs a program in this process. What it computes depends on step counts alone, never on the clock."""
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
 from greenroom.networks.custom import require_finite
+from greenroom.runtime.collect import Collector
 from greenroom.runtime.evaluator import Evaluator
 from greenroom.runtime.interrupts import Stopping, StopRequest
 from greenroom.runtime.ledger import Ledger
@@ -29,16 +32,19 @@ class LocalRunner:
         *,
         chores: Callable[[], None],
         closing: Callable[[], None],
+        overlap: bool,
     ) -> None:
         """`chores` is called between steps, and `closing` before the last checkpoint."""
         self._chores, self._closing = chores, closing
         self._program, self._evaluator, self._ledger, self._stop = program, evaluator, ledger, stop
-        self._activity = _WRITING
+        self._activity, self._evaluation_seconds = _WRITING, 0.0
+        self._helper = ThreadPoolExecutor(1, "greenroom-learner") if overlap else None
+        ledger.reporter.spent = lambda: {**program.seconds(), "evaluation": self._evaluation_seconds}
         self._watchdog = Watchdog(ledger.config.stall_seconds, self._describe)
 
     def run(self) -> dict[str, Any]:
         """Trains until the budget is spent or a stop is requested. Returns the summary."""
-        with self._watchdog:
+        with self._watchdog, self._helper or contextlib.nullcontext():
             try:
                 with contextlib.suppress(Stopping):
                     self._train()
@@ -62,7 +68,10 @@ class LocalRunner:
                 break
             self._progress()
             self._activity = _COLLECTING
-            episodes = program.collector.collect()
+            if self._helper and isinstance(program.collector, Collector):
+                episodes = program.collector.collect(self._learning_meanwhile)
+            else:
+                episodes = program.collector.collect()
             self._activity = _LEARNING
             program.learn()
             self._activity = _WRITING
@@ -70,6 +79,24 @@ class LocalRunner:
                 ledger.reporter.episode(program.env_steps, record)
         if ledger.done_at["evaluation"] < program.env_steps:
             self._evaluate()
+
+    @contextlib.contextmanager
+    def _learning_meanwhile(self) -> Iterator[None]:
+        """The rows are stored and their actions chosen by now, so learning and stepping do not depend on each other."""
+        assert self._helper is not None
+        learning = self._helper.submit(self._program.learn)
+        try:
+            yield
+        finally:
+            self._activity = _LEARNING
+            learning.result()
+            self._activity = _COLLECTING
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self._activity, began = _EVALUATING, time.perf_counter()
+        yield
+        self._evaluation_seconds += time.perf_counter() - began
 
     def _pretrain(self) -> None:
         program = self._program
@@ -95,8 +122,8 @@ class LocalRunner:
         if ledger.due("evaluation"):
             self._evaluate()
         if ledger.due("video"):
-            self._activity = _EVALUATING
-            self._evaluator.film(ledger.folder.video_at(steps), ledger.kept, self._progress)
+            with self._evaluating():
+                self._evaluator.film(ledger.folder.video_at(steps), ledger.kept, self._progress)
             ledger.filmed(steps)
         if ledger.due("checkpoint"):
             self._checkpoint()
@@ -111,10 +138,10 @@ class LocalRunner:
     def _evaluate(self) -> None:
         ledger, steps = self._ledger, self._program.env_steps
         if ledger.config.eval_episodes:
-            self._activity = _EVALUATING
-            snapshot = ledger.save_latest(self._weights())
-            record, kept = self._evaluator.play(steps, ledger.kept, self._progress)
-            self._evaluator.add_custom_columns(record, snapshot.description)
+            with self._evaluating():
+                snapshot = ledger.save_latest(self._weights())
+                record, kept = self._evaluator.play(steps, ledger.kept, self._progress)
+                self._evaluator.add_custom_columns(record, snapshot.description)
             ledger.evaluated(snapshot, record, kept)
         ledger.done_at["evaluation"] = steps
 

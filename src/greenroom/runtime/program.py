@@ -39,6 +39,13 @@ class Program:
         for learning in self.learnings.values():
             learning.catch_up()
 
+    def seconds(self) -> dict[str, float]:
+        """Spent in this process so far, by activity."""
+        spent = self.collector.stopwatch.totals() if isinstance(self.collector, Collector) else {}
+        for learning in self.learnings.values():
+            spent |= {name: spent.get(name, 0) + seconds for name, seconds in learning.seconds.items()}
+        return spent
+
     def pretraining(self) -> list[Learning]:
         return [learning for learning in self.learnings.values() if learning.pretraining]
 

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from greenroom.runs.video import Clip
 
 _DISPLAY_EVERY_SECONDS = 0.25
 _SUMMARY_EVERY_SECONDS = 2.0
+_ACTIVITIES = ("environment", "acting", "replay", "learning", "evaluation")
 
 
 class Progress(Protocol):
@@ -65,12 +66,22 @@ class Reporter:
         self._recent_returns: deque[float] = deque(maxlen=20)
         self._status: Record = {}
         self.totals: Record = {}  # further counts for the summary
+        self.spent: Callable[[], Mapping[str, float]] | None = None  # a runner that times its activities sets this
+        self._spent_before = state.get("seconds", {})
         self._rate_from = (progress.env_steps, self.wall_seconds)
         self._displayed_at = self._summarised_at = 0.0
 
     @property
     def wall_seconds(self) -> float:
         return time.monotonic() - self._origin
+
+    def seconds(self) -> dict[str, float]:
+        """The wall time by activity, where the runner knows it."""
+        if self.spent is None:
+            return {}
+        now = self.spent()
+        spent = {name: round(self._spent_before.get(name, 0) + now.get(name, 0), 3) for name in _ACTIVITIES}
+        return spent | {"other": round(max(0.0, self.wall_seconds - sum(spent.values())), 3)}
 
     def rewind(self, position: dict[str, Any] | None) -> None:
         self.logs.rewind(position)
@@ -136,6 +147,7 @@ class Reporter:
             "updates": self._progress.updates,
             **self.totals,
             "wall_seconds": round(self.wall_seconds, 3),
+            **({"seconds": self.seconds()} if self.spent else {}),
             **{f"{role}_restarts": count for role, count in self.restarts.items()},
             "checkpoint": max(self._folder.checkpoints.numbers(), default=None),
             "best": self._keeper.best,

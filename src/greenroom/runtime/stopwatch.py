@@ -4,7 +4,7 @@ import time
 
 from greenroom.core.protocols import Record
 
-_ACTIVITIES = ("acting", "stepping", "observing")
+_ACTIVITIES = ("acting", "storing", "stepping", "observing")
 
 
 class Stopwatch:
@@ -19,7 +19,14 @@ class Stopwatch:
 
     def begin_tick(self) -> None:
         self._ticks += 1
+        self.skip()
+
+    def skip(self) -> None:
         self._lapped_at = time.perf_counter()
+
+    def totals(self) -> dict[str, float]:
+        spent = self._spent
+        return {"environment": spent["stepping"], "acting": spent["acting"], "replay": spent["storing"]}
 
     def lap(self, activity: str) -> None:
         before, self._lapped_at = self._lapped_at, time.perf_counter()

@@ -20,7 +20,7 @@ from greenroom.core.errors import InputError
 from greenroom.core.protocols import EVALUATORS, Update
 from greenroom.core.rows import Batch
 from greenroom.losses.policy import epsilon_greedy_probabilities
-from greenroom.losses.returns import unsquash
+from greenroom.losses.returns import clip_rewards, unsquash
 from greenroom.losses.value import greedy, sequence_priority
 from greenroom.networks.custom import load_weights
 from greenroom.networks.optimizers import OptimizerFactory
@@ -47,14 +47,26 @@ class Agent57Learner:
         self._steps = [compute.gradient_step(member, config, optimizer) for member in self._online.members]
         self._novelty = NoveltyLearner(network, config, compute, optimizer)
         self._discounts = torch.tensor(mixtures.discounts(config), dtype=torch.float32, device=compute.device)
+        self._pass = compute.repeated(self._gradients, network)
 
     def update(self, batches: Batch) -> Update:
         config, batch, done = self._config, recurrent.without_idle_rows(batches), self._steps[0].steps
         if done == 0:
             recurrent.fit_inputs(self._online, batch)
             self._copy_to_target()  # the weights may have been loaded from another run since construction
-        valid, weights = batch.valid[:, config.burn_in + 1 :], sample_weights(config, batch.probability, done)
-        metrics, errors = {"policy_lag": recurrent.policy_lag(self._online, batch, config.burn_in)}, []
+        metrics, priorities = self._pass(batch.columns(), sample_weights(config, batch.probability, done))
+        metrics["policy_lag"] = recurrent.policy_lag(self._online, batch, config.burn_in)
+        for name, step in zip(self._names, self._steps, strict=True):
+            metrics[f"{name}_gradient_norm"] = step.measured()
+        self._novelty.step()
+        self._publish(batch, done + 1)
+        if (done + 1) % config.target_update_period == 0:
+            self._copy_to_target()
+        return Update(metrics, priorities)
+
+    def _gradients(self, columns: dict[str, Any], weights: Tensor | None) -> Update:
+        config, batch = self._config, Batch(**columns)
+        valid, metrics, errors = batch.valid[:, config.burn_in + 1 :], dict[str, Tensor](), []
         for name, traces in zip(self._names, self.traces(batch), strict=True):
             error = self._errors(traces)
             if getattr(error, "shape", None) != valid.shape:
@@ -66,19 +78,13 @@ class Agent57Learner:
             errors.append((error.detach(), (losses if weights is None else losses * weights).mean()))
         self._online.zero_grad()
         torch.stack([loss for _, loss in errors]).sum().backward()
-        metrics |= {
-            f"{name}_gradient_norm": step.measured() for name, step in zip(self._names, self._steps, strict=True)
-        }
-        metrics |= self._novelty.update(batch)
+        metrics |= self._novelty.gradients(batch)
 
         beta = self._online.betas[batch.extras[MIXTURE][:, config.burn_in, None]]
         mixed = errors[0][0] + beta * errors[1][0] if config.separate_networks else errors[0][0]
         priorities = sequence_priority(mixed, valid, config.priority_max_weight)
         intrinsic = batch.extras[INTRINSIC_REWARD][:, config.burn_in + 1 :]
         metrics |= {"priority": priorities.mean(), "intrinsic_reward": (intrinsic * valid).sum() / valid.sum()}
-        self._publish(batch, done + 1)
-        if (done + 1) % config.target_update_period == 0:
-            self._copy_to_target()
         return Update(metrics, priorities)
 
     def traces(self, batch: Batch) -> list[Traces]:
@@ -86,7 +92,7 @@ class Agent57Learner:
         config = self._config
         q, target_q = recurrent.unroll_both(self._online, self._target, batch, config)  # [B, T, K, A]
         rows = nest.apply(lambda leaf: leaf[:, config.burn_in :], batch.timed_columns() | {"observation": None})
-        extras, action, clip = rows["extras"], rows["action"], config.reward_clip
+        extras, action = rows["extras"], rows["action"]
         legal = torch.ones_like(q[:, :, 0], dtype=torch.bool) if rows["legal"] is None else rows["legal"]
         best = greedy(self._online.combine(q.detach(), extras[MIXTURE]), legal)
         pi = epsilon_greedy_probabilities(
@@ -94,7 +100,7 @@ class Agent57Learner:
         )
         # Worked out here, because the action that was executed need not be the one that the policy drew.
         behaviour = epsilon_greedy_probabilities(best=extras[GREEDY], epsilon=extras[EPSILON], legal=legal)
-        rewards = [rows["reward"] if clip is None else rows["reward"].clamp(-clip, clip), extras[INTRINSIC_REWARD]]
+        rewards = [clip_rewards(rows["reward"], config.reward_clip), extras[INTRINSIC_REWARD]]
         if not config.separate_networks:
             rewards = [rewards[0] + self._online.betas[extras[MIXTURE]] * rewards[1]]
         shared = {

@@ -38,7 +38,7 @@ class NoveltyLearner:
             name: compute.gradient_step(module, rates, optimizer) for name, module in self._modules.items()
         }
 
-    def update(self, batch: Batch) -> dict[str, Tensor]:
+    def gradients(self, batch: Batch) -> dict[str, Tensor]:
         if not self._steps:
             return {}
         network, config, metrics = self._network, self._config, dict[str, Tensor]()
@@ -63,18 +63,17 @@ class NoveltyLearner:
             }
             if config.embedding_l2:
                 loss = loss + config.embedding_l2 * sum(each.square().sum() for each in network.embedding.parameters())
-            self._descend("embedding", loss)
+            self._steps["embedding"].backward(loss)
         if "distillation" in self._steps:
             loss = (shares.flatten() * network.distillation_error(encoded(rows[:, 1:]))).sum()
             metrics["distillation_loss"] = loss.detach()
-            self._descend("distillation", loss)
+            self._steps["distillation"].backward(loss)
         return metrics
 
-    def _descend(self, name: str, loss: Tensor) -> None:
-        step = self._steps[name]
-        step.backward(loss)
-        step.decay_weights(self._config.weight_decay)
-        step()
+    def step(self) -> None:
+        for step in self._steps.values():
+            step.decay_weights(self._config.weight_decay)
+            step()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: step.state_dict() for name, step in self._steps.items()}

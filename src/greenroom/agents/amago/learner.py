@@ -15,7 +15,7 @@ from greenroom.agents.recurrent import without_idle_rows
 from greenroom.core import seeding
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
-from greenroom.losses.returns import n_step_targets
+from greenroom.losses.returns import clip_rewards, n_step_targets
 from greenroom.losses.two_hot import two_hot_loss
 from greenroom.networks.custom import blend_into, load_weights, training_mode
 from greenroom.networks.moments import PopArt
@@ -60,19 +60,24 @@ class AMAGOLearner:
         self._heads = nn.ModuleList([network.actor, self.critics])
         self._targets = compute.frozen_copy(self._heads)
         self._step = compute.gradient_step(nn.ModuleList([network, self.critics]), config, optimizer)
+        self._pass = compute.repeated(self._gradients, network, self.critics)
 
     def update(self, batches: Batch) -> Update:
         config, step, device = self._config, self._step, self._network.device
         if step.steps == 0:  # the weights may have been loaded from another run since construction
             blend_into(self._targets, self._heads, 1)
         with seeding.torch_seeded(seeding.derive(self._seed, step.steps), device):
-            loss, metrics = self.loss(without_idle_rows(batches))
-        step.backward(loss)
+            metrics = self._pass(without_idle_rows(batches).columns())
         factor = min(1.0, (step.steps + 1) / max(1, config.warmup_updates))
         step.decay_weights(config.weight_decay * factor)
         metrics["gradient_norm"] = step.measured(factor)
         blend_into(self._targets, self._heads, config.target_update_tau)
         return Update(metrics, None)
+
+    def _gradients(self, columns: dict[str, Any]) -> dict[str, Tensor]:
+        loss, metrics = self.loss(Batch(**columns))
+        self._step.backward(loss)
+        return metrics
 
     def states(self, batch: Batch) -> Tensor:
         """[B, T, D]. Row t reads the action of row t - 1, never its own."""
@@ -100,9 +105,7 @@ class AMAGOLearner:
         )
         values = self.values(critics(following, self._tried(actor(following, legal))))
         value = of_two_critics(values, pessimistic=config.online_coeff > 0).view(size, length - 1, -1)
-        reward = (
-            batch.reward if config.reward_clip is None else batch.reward.clamp(-config.reward_clip, config.reward_clip)
-        )
+        reward = clip_rewards(batch.reward, config.reward_clip)
         discount = batch.discount if batch.legal is None else batch.discount * batch.legal.any(-1)
         count = len(self._discounts)
         target = n_step_targets(

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from greenroom.core.nest import Nest
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.core.specs import EnvironmentSpec
-from greenroom.losses.returns import n_step_return
+from greenroom.losses.returns import clip_rewards, n_step_return
 from greenroom.networks.custom import load_weights, require_finite, training_mode
 from greenroom.networks.optimizers import OptimizerFactory
 
@@ -77,22 +76,24 @@ class DMPOLearner:
         if loss is None:
             self._steps["duals"] = compute.gradient_step(self._duals, for_duals, None)
         self._parameters = [*self._trained.parameters(), *self._duals.parameters()]
+        self._pass = compute.repeated(self._gradients, self._trained, self._duals)
 
     def update(self, batches: Batch) -> Update:
         items = self._items(batches)
         if self._steps["critic"].steps == 0:
             self._target.inputs.fit(items.start)
             self._online.load_state_dict(self._target.state_dict())  # they may be another run's by now
-        priorities = []
-        for batch in nest.split(items, self.batch_size):
-            losses, diagnose = self._update(batch)
+        priorities, rounds = [], list(nest.split(items, self.batch_size))
+        for batch in rounds:
+            self._refresh_targets(batch)
+            weights = sample_weights(self._config, batch.probability, self._steps["critic"].steps)
+            metrics, losses = self._pass(batch, self.draw_noise(batch.action), weights, diagnose=batch is rounds[-1])
+            norms = {f"{name}_gradient_norm": step() for name, step in self._steps.items()}
             priorities.append(losses)
-        with torch.no_grad():
-            return Update({name: value.detach() for name, value in diagnose().items()}, torch.cat(priorities))
+        return Update(metrics | {name: norm for name, norm in norms.items() if norm is not None}, torch.cat(priorities))
 
     def _items(self, batches: Batch) -> Items:
-        clip = self._config.reward_clip
-        rewards = batches.reward if clip is None else batches.reward.clamp(-clip, clip)
+        rewards = clip_rewards(batches.reward, self._config.reward_clip)
         reward, discount = n_step_return(
             reward=rewards, discount=batches.discount, valid=batches.valid, gamma=self._config.discount
         )
@@ -114,33 +115,27 @@ class DMPOLearner:
         self._generator.manual_seed(int(self._rng.integers(2**63)))
         return torch.randn(self._config.num_samples, *like.shape, generator=self._generator, device=like.device)
 
-    def _update(self, items: Items) -> tuple[Tensor, Callable[[], dict[str, Tensor]]]:
-        """Returns each item's critic loss, and a function that gives the metrics."""
-        self._refresh_targets(items)
+    def _gradients(self, items: Items, noise: Tensor, weights: Tensor | None, *, diagnose: bool) -> Update:
         with torch.no_grad():
             features = self._target.features(items.end)
             target = self._target.distribution(features)
-            noise = self.draw_noise(target.mean)
             actions = torch.addcmul(target.mean, target.std, noise)
             q, following = self._values.judge(self._target_critic.of_samples(features, actions.clamp(-1, 1)))
         with training_mode(self._trained) if self._online.users else contextlib.nullcontext():
             output = self._critic.forward(self._online.features(items.start), items.action)
             candidates = Candidates(self._online.distribution(features), target, noise, actions, q)
         losses, returns = self._values.loss(output, items.reward, items.discount, following)
-        weights = sample_weights(self._config, items.probability, self._steps["critic"].steps)
         critic_loss, policy = (losses if weights is None else losses * weights).mean(), self._policy_loss(candidates)
         for parameter in self._parameters:
             parameter.grad = None
         (critic_loss + policy.loss).backward()  # the two share no parameter
-        norms = {name: step() for name, step in self._steps.items()}
-
-        def diagnose() -> dict[str, Tensor]:
+        if not diagnose:
+            return Update({}, losses.detach())
+        with torch.no_grad():
             metrics = {"critic_loss": critic_loss, "policy_loss": policy.loss, "loss_policy": policy.loss}
             metrics |= {"q_value": self._values.expectation(output).mean()} | self._values.metrics(returns)
-            metrics |= {f"{name}_gradient_norm": norm for name, norm in norms.items() if norm is not None}
-            return metrics | describe_candidates(candidates) | policy.diagnose()
-
-        return losses.detach(), diagnose
+            metrics |= describe_candidates(candidates) | policy.diagnose()
+        return Update({name: value.detach() for name, value in metrics.items()}, losses.detach())
 
     def weights(self) -> dict[str, Tensor]:
         return self._target.state_dict()

@@ -51,12 +51,12 @@ class Categorical:
     """
 
     def __init__(self, config: DMPOConfig, spec: EnvironmentSpec, device: torch.device) -> None:
-        self._count, self._device, self._fixed = config.num_atoms, device, config.min_value is not None
+        self._fixed = config.min_value is not None
         self._least_fading = config.n_step / _LONGEST_HORIZON
         self._range: tuple[float, float] | None = None  # of the values; the atoms reach a margin further
         # Lowest and highest so far: the value of repeating an item for ever, and the mean of a target.
         self._possible, self._reached = torch.zeros(2, device=device), torch.zeros(2, device=device)
-        self._warned = False
+        self.atoms, self._warned = torch.zeros(config.num_atoms, device=device), False
         low, high = (float(getattr(spec.rewards, end, torch.inf)) for end in ("minimum", "maximum"))
         if config.min_value is not None and config.max_value is not None:
             self._cover(config.min_value, config.max_value)
@@ -67,7 +67,7 @@ class Categorical:
     def _cover(self, low: float, high: float) -> None:
         margin = 0 if self._fixed else _MARGIN * (high - low)
         self._range = (low, high)
-        self.atoms = torch.linspace(low - margin, high + margin, self._count, device=self._device)
+        torch.linspace(low - margin, high + margin, len(self.atoms), out=self.atoms)
 
     def judge(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = outputs.softmax(-1)  # [N, B, M]
@@ -76,8 +76,8 @@ class Categorical:
     def loss(self, output: Tensor, reward: Tensor, discount: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
         returns = torch.addcmul(reward[:, None], discount[:, None], self.atoms)
         target = project(atoms=self.atoms, returns=returns, probabilities=following)
-        self._reached = _hull(self._reached, (returns * following).sum(1))
-        self._possible = _hull(self._possible, self._repeated(reward, discount))
+        self._reached.copy_(_hull(self._reached, (returns * following).sum(1)))
+        self._possible.copy_(_hull(self._possible, self._repeated(reward, discount)))
         return -(target * output.log_softmax(-1)).sum(-1), target
 
     def _repeated(self, reward: Tensor, discount: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class Categorical:
             return
         (low, high), (lowest, highest) = self._range, self._reached.tolist()
         floor, ceiling = self._possible.tolist()  # beyond these, a target is an error of the critic's
-        self._reached = torch.zeros_like(self._reached)
+        self._reached.zero_()
         if self._fixed:
             self._warn_if((lowest < low and floor < low) or (highest > high and ceiling > high))
             return
@@ -123,7 +123,8 @@ class Categorical:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (state["fixed"] or self._fixed) and (state["fixed"], state["range"]) != (self._fixed, self._range):
             raise InputError("The saved critic has another min_value and max_value. Leave them out to take its own.")
-        self._possible, self._reached = state["possible"].to(self._device), state["reached"].to(self._device)
+        self._possible.copy_(state["possible"])
+        self._reached.copy_(state["reached"])
         if state["range"] is not None and not self._fixed:
             self._cover(*state["range"])
 

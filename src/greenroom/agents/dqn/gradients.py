@@ -63,7 +63,7 @@ class Autograd:
         for parameter in self._parameters:
             parameter.grad = None
         (losses if weights is None else losses * weights).mean().backward()
-        return Outcome(transitions, losses.detach(), priorities.detach())
+        return Outcome(transitions._replace(output=output.detach()), losses.detach(), priorities.detach())
 
     @torch.no_grad()
     def _next_action(self, end: Nest, next_output: Tensor, legal: Tensor | None) -> Tensor:
@@ -95,7 +95,8 @@ class Dense:
 
 
 def gradients_for(network: QNetwork, config: DQNConfig, compute: Compute, loss: Loss | None) -> Autograd | Dense:
-    plain_head = config.head == "scalar" and config.hidden_sizes and not config.noisy and not compute.bfloat16
-    if plain_head and loss is None and not network.custom and not list(network.body.parameters()):
+    plain_head = config.head == "scalar" and config.hidden_sizes and not config.noisy
+    plain_pass = not (compute.bfloat16 or compute.compile or compute.cuda_graphs)
+    if plain_head and plain_pass and loss is None and not network.custom and not list(network.body.parameters()):
         return Dense(network, config)
     return Autograd(network, config, loss)

@@ -18,7 +18,7 @@ from greenroom.core import nest
 from greenroom.core.nest import Nest
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
-from greenroom.losses.returns import n_step_return
+from greenroom.losses.returns import clip_rewards, n_step_return
 from greenroom.losses.two_hot import symlog
 from greenroom.networks.custom import blend_into, load_weights
 from greenroom.networks.noisy import set_noise
@@ -47,15 +47,16 @@ class DQNLearner:
         self._online = network
         set_noise(network.noisy_layers, None)
         self._target = compute.frozen_copy(network)
-        self._gradients = (
+        gradients = (
             DQfD(network, self._target, config, loss)
             if demonstrations
             else gradients_for(network, config, compute, loss)
         )
+        self._gradients = compute.repeated(gradients, network)
         if optimizer is None and config.optimizer_type == "rmsprop":
             optimizer = CentredRMSProp
         # Then nothing needs autograd, and every operation is a little cheaper without its bookkeeping.
-        self._written_out = isinstance(self._gradients, Dense) and compute.fused_optimizer and optimizer is None
+        self._written_out = isinstance(gradients, Dense) and compute.fused_optimizer and optimizer is None
         self._rng = np.random.default_rng(seed)
         self._warned_of_support = False
         self._step = compute.gradient_step(network, config, optimizer)
@@ -83,11 +84,11 @@ class DQNLearner:
 
     def _items(self, batches: Batch) -> Items:
         start = nest.apply(lambda leaf: leaf[:, 0], batches.observation)
-        encode, clip = self._online.inputs, self._config.reward_clip
+        encode = self._online.inputs
         if self._step.steps == 0:
             encode.fit(start)
             self._copy_to_target()  # the weights may have been loaded from another run since construction
-        rewards = batches.reward if clip is None else batches.reward.clamp(-clip, clip)
+        rewards = clip_rewards(batches.reward, self._config.reward_clip)
         if self._config.log_rewards:
             rewards = symlog(rewards)
 

@@ -16,6 +16,7 @@ from greenroom.core.errors import InputError
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
 from greenroom.losses.policy import log_policy
+from greenroom.losses.returns import clip_rewards
 from greenroom.networks.custom import describe_output, load_weights, training_mode
 from greenroom.networks.optimizers import OptimizerFactory
 from greenroom.networks.sequence import SequenceNetwork
@@ -44,11 +45,22 @@ class IMPALALearner:
                 torch.optim.RMSprop, lr=config.learning_rate, alpha=config.adam_beta2, eps=config.rmsprop_epsilon
             )
         self._step = compute.gradient_step(network, config, optimizer, betas=(config.adam_beta1, config.adam_beta2))
+        self._pass = compute.repeated(self._gradients, network)
 
     def update(self, batches: Batch) -> Update:
-        config, network, batch = self._config, self._network, recurrent.without_idle_rows(batches)
+        network, batch = self._network, recurrent.without_idle_rows(batches)
         if self._step.steps == 0:
             recurrent.fit_inputs(network, batch)
+        metrics, factor = self._pass(batch.columns()), self._rate_factor(batch)
+        metrics["learning_rate"] = torch.tensor(self._step.learning_rate * factor)
+        metrics["policy_lag"] = recurrent.policy_lag(network, batch, 0)
+        metrics["gradient_norm"] = self._step.measured(factor)
+        metrics["parameter_norm"] = self._step.parameter_norm()
+        network.version = self._step.steps
+        return Update(metrics, None)
+
+    def _gradients(self, columns: dict[str, Any]) -> dict[str, Tensor]:
+        config, batch = self._config, Batch(**columns)
         unrolls, valid = self._unroll(batch), batch.valid[:, 1:]
         terms = step_terms(unrolls, config)
         if self._loss is not None:
@@ -62,17 +74,10 @@ class IMPALALearner:
 
         with torch.no_grad():
             means = torch.where(valid, torch.stack(list(terms.values())), 0.0).sum((1, 2)) / valid.sum()
-            metrics = dict(zip(terms, means, strict=True))
-            factor = self._rate_factor(batch)
-            metrics["learning_rate"] = torch.tensor(self._step.learning_rate * factor)
-            metrics["policy_lag"] = recurrent.policy_lag(network, batch, 0)
-            metrics["gradient_norm"] = self._step.measured(factor)
-            metrics["parameter_norm"] = self._step.parameter_norm()
-        network.version = self._step.steps
-        return Update(metrics, None)
+        return dict(zip(terms, means, strict=True))
 
     def _unroll(self, batch: Batch) -> Unrolls:
-        network, clip = self._network, self._config.reward_clip
+        network = self._network
         with training_mode(network):
             output, _ = network(recurrent.steps_of(network, batch, slice(None)), recurrent.start_state(network, batch))
         discount = self._config.discount * batch.discount
@@ -81,7 +86,7 @@ class IMPALALearner:
             value=output[..., -1],
             log_mu=batch.extras[LOG_MU],
             action=batch.action,
-            reward=batch.reward if clip is None else batch.reward.clamp(-clip, clip),
+            reward=clip_rewards(batch.reward, self._config.reward_clip),
             discount=discount if batch.legal is None else discount * batch.legal.any(-1),  # no move, no value
             valid=batch.valid,
         )

@@ -12,7 +12,7 @@ from greenroom.agents.r2d2.config import R2D2Config
 from greenroom.agents.r2d2.loss import Loss, Sequences, td_errors
 from greenroom.core.protocols import Update
 from greenroom.core.rows import Batch
-from greenroom.losses.returns import unsquash
+from greenroom.losses.returns import clip_rewards, unsquash
 from greenroom.losses.value import greedy, sequence_priority
 from greenroom.networks.custom import load_weights
 from greenroom.networks.optimizers import OptimizerFactory
@@ -37,13 +37,25 @@ class R2D2Learner:
         self._online = network
         self._target = compute.frozen_copy(network)
         self._step = compute.gradient_step(network, config, optimizer)
+        self._pass = compute.repeated(self._gradients, network)
 
     def update(self, batches: Batch) -> Update:
         config, batch = self._config, recurrent.without_idle_rows(batches)
         if self._step.steps == 0:
             recurrent.fit_inputs(self._online, batch)
             self._copy_to_target()  # the weights may have been loaded from another run since construction
-        sequences = self._unroll(batch)
+        metrics, priorities = self._pass(batch.columns(), sample_weights(config, batch.probability, self._step.steps))
+        metrics["policy_lag"] = recurrent.policy_lag(self._online, batch, config.burn_in)
+        metrics["gradient_norm"] = self._step.measured()
+        if batch.demonstration is not None:
+            metrics["demonstration_share"] = batch.demonstration.float().mean()
+        self._online.version = self._step.steps
+        if self._step.steps % config.target_update_period == 0:
+            self._copy_to_target()
+        return Update(metrics, priorities)
+
+    def _gradients(self, columns: dict[str, Any], weights: Tensor | None) -> Update:
+        config, sequences = self._config, self._unroll(Batch(**columns))
         valid = sequences.valid[:, 1:]
         errors = td_errors(sequences, n_step=config.n_step, transform=config.value_transform)
         if self._loss is None:
@@ -51,7 +63,6 @@ class R2D2Learner:
             priorities = sequence_priority(errors, valid, config.priority_max_weight)
         else:
             losses, priorities = require_losses_and_priorities(self._loss(sequences), len(valid))
-        weights = sample_weights(config, batch.probability, self._step.steps)
         self._step.backward((losses if weights is None else losses * weights).mean())
 
         with torch.no_grad():
@@ -61,25 +72,17 @@ class R2D2Learner:
                 "td_error": errors.abs().sum() / valid.sum(),
                 "q_value": ((unsquash(best) if config.value_transform else best) * valid).sum() / valid.sum(),
                 "priority": priorities.mean(),
-                "policy_lag": recurrent.policy_lag(self._online, batch, config.burn_in),
-                "gradient_norm": self._step.measured(),
             }
-            if batch.demonstration is not None:
-                metrics["demonstration_share"] = batch.demonstration.float().mean()
-        self._online.version = self._step.steps
-        if self._step.steps % config.target_update_period == 0:
-            self._copy_to_target()
         return Update(metrics, priorities.detach())
 
     def _unroll(self, batch: Batch) -> Sequences:
         config, trace = self._config, slice(self._config.burn_in, None)
         q, target_q = recurrent.unroll_both(self._online, self._target, batch, config)
-        reward, clip = batch.reward[:, trace], config.reward_clip
         return Sequences(
             q=q,
             target_q=target_q,
             action=batch.action[:, trace],
-            reward=reward if clip is None else reward.clamp(-clip, clip),
+            reward=clip_rewards(batch.reward[:, trace], config.reward_clip),
             discount=config.discount * batch.discount[:, trace],
             valid=batch.valid[:, trace],
             legal=None if batch.legal is None else batch.legal[:, trace],

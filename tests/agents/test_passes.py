@@ -1,0 +1,152 @@
+"""Captured, compiled and overlapped updates must learn what eager ones do."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, column, last_checkpoint, summary, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import greenroom as gr
+from greenroom.networks import passes
+from greenroom.runtime import device
+
+aten = torch.ops.aten
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+CASES = {
+    "dqn": {"env": "toys:stacked_catch", "prioritized": True},
+    "dqn rainbow": {"head": "c51", "noisy": True, "env": "greenroom/LegalMoves-v0"},
+    "r2d2": {"memory": "gru"},
+    "impala": {"memory": "gru", "learning_rate_decay": True, "learning_rate_decay_steps": 300},
+    "dmpo": {"prioritized": True, "updates_per_round": 2},
+    "agent57": {"memory": "gru"},
+    "amago": {},
+    "amago multitask": {"agent_type": "multitask", "traj_encoder": "mamba", "env": "greenroom/ContinuousCatch-v0"},
+}
+
+
+class Tape(TorchDispatchMode):
+    """A CUDA graph's rules on a CPU: a replay skips Python, and runs the same operations on the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        assert operation not in (aten._local_scalar_dense.default, aten.nonzero.default), "a read on the host"
+        if operation is aten.lift_fresh.default:
+            assert arguments[0].ndim == 0, "a copy from the host"
+        if operation is aten.index.Tensor:
+            assert torch.bool not in [getattr(each, "dtype", None) for each in arguments[1]], "a shape from the data"
+        outputs = operation(*arguments, **options or {})
+        if not (operation.is_view or torch.Tag.inplace_view in operation.tags):
+            seen = [each.detach() if torch.is_tensor(each) else each for each in (*arguments, *tree_leaves(outputs))]
+            self.operations.append((operation, seen[: len(arguments)], options or {}, seen[len(arguments) :]))
+        return outputs
+
+    @torch.no_grad()
+    def replay(self):
+        for operation, arguments, options, outputs in self.operations:
+            for kept, new in zip(outputs, tree_leaves(operation(*arguments, **options)), strict=True):
+                if torch.is_tensor(kept) and kept.data_ptr() != new.data_ptr():
+                    kept.copy_(new)
+        Recorder.replays += 1
+
+
+class Recorder:
+    replays = 0
+
+    def __init__(self, device):
+        pass
+
+    def warm_up(self, work):
+        return work()
+
+    def record(self, work):
+        with Tape() as tape:
+            return work(), tape.replay
+
+
+def learned(dir):
+    return last_checkpoint(dir)["learners"]
+
+
+def run(case, dir, **settings):
+    return train(agent=case.split()[0], dir=dir, steps=200, **CASES[case] | settings)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_pass_keeps_the_rules_of_a_cuda_graph(case, monkeypatch):
+    compute_for = device.compute_for
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that every branch for a GPU is taken
+    monkeypatch.setattr(F, "one_hot", lambda index, count: (index[..., None] == torch.arange(count)).long())
+    monkeypatch.setattr(passes, "Recorder", Recorder)
+    monkeypatch.setattr(Recorder, "replays", 0)
+    monkeypatch.setattr(device, "compute_for", lambda config: replace(compute_for(config), cuda_graphs=True))
+    run(case, "captured")
+    assert Recorder.replays > 5
+    monkeypatch.setattr(passes, "_WARM_UPS", 10**9)
+    run(case, "eager")
+    assert_same(learned("captured"), learned("eager"))
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("case", CASES)
+def test_cuda_graphs_learn_what_eager_updates_do(case):
+    for dir, graphs in (("eager", False), ("captured", True)):
+        run(case, dir, device="cuda", cuda_graphs=graphs, precision="float32")
+    eager, captured = (learned(dir)["main"]["learner"]["online"] for dir in ("eager", "captured"))
+    torch.testing.assert_close(captured, eager, atol=1e-3, rtol=1e-3)
+    assert gr.resume("captured", steps=260, device="cpu").env_steps >= 260
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("graphs", [False, True])
+def test_cuda_learns_catch_in_bfloat16(graphs):
+    settings = {"device": "cuda", "precision": "bfloat16", "cuda_graphs": graphs, "video": False}
+    result = gr.train("dqn", "greenroom/Catch-v0", dir="run", steps=20_000, stop_at=1, eval_episodes=40, **settings)
+    assert result.best_score > 0.9
+
+
+@pytest.mark.parametrize("case", ["dqn", "impala", "dmpo"])
+def test_learning_while_the_environments_step_changes_nothing(case):
+    run(case, "overlapped", overlap=True)
+    run(case, "in turn")
+    assert_same(learned("overlapped"), learned("in turn"))
+
+
+def test_a_failure_on_the_learning_thread_stops_the_run():
+    with pytest.raises(gr.RunError, match="diverged"):
+        run("dqn", "run", overlap=True, optimizer=lambda parameters: torch.optim.SGD(parameters, float("inf")))
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_a_compiled_pass_learns_the_same_or_falls_back(works, monkeypatch, caplog):
+    compiled, real = [], torch.compile
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        if not works:
+            raise FileNotFoundError("no C++ compiler")
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
+    torch.compiler.reset()
+    run("dmpo", "compiled", compile=True)
+    run("dmpo", "eager")
+    assert compiled
+    assert ("Updates run eagerly" in caplog.text) != works
+    assert column("compiled", "learner", "updates") == column("eager", "learner", "updates")
+    torch.testing.assert_close(*(learned(dir)["main"]["learner"]["critic"] for dir in ("compiled", "eager")))
+
+
+def test_the_summary_splits_the_time_and_a_resumed_run_adds_to_it():
+    train(steps=200)
+    before = summary("run")["seconds"]
+    gr.resume("run", steps=400)
+    after = summary("run")
+    assert list(before) == ["environment", "acting", "replay", "learning", "evaluation", "other"]
+    assert all(after["seconds"][name] > before[name] > 0 for name in ("acting", "replay", "learning"))
+    assert sum(after["seconds"].values()) >= after["wall_seconds"] - 0.01
