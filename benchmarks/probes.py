@@ -3,15 +3,13 @@
 import sys
 import tempfile
 
-from support import QUIET, start_values, task_for
+from support import PROBE_TASKS, QUIET, start_values, task_for
 
 import greenroom as gr
 
-PROBES = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}  # discount, value
-
 
 def worst_value(agent, task, seed):
-    discount, value = PROBES[task]
+    discount, value = PROBE_TASKS[task]
     with tempfile.TemporaryDirectory() as folder:
         steps = 20_000 if agent == "impala" or task == "TimeLimit" else 5_000
         settings = {"steps": steps, "discount": discount, "seed": seed, "eval_episodes": 0}
@@ -20,7 +18,7 @@ def worst_value(agent, task, seed):
 
 
 for agent in sys.argv[1:] or ("dqn", "r2d2", "impala", "dmpo", "agent57", "amago"):
-    for task, (_, value) in PROBES.items():
+    for task, (_, value) in PROBE_TASKS.items():
         if (agent, task) == ("dmpo", "LegalMoves"):
             continue
         learned = [worst_value(agent, task, seed) for seed in range(5)]

@@ -43,6 +43,8 @@ TINY_AGENTS = {
     | {"max_seq_len": 4, "token_size": 8, "head_sizes": (16,), "memory_layers": 1, "attention_heads": 2}
     | {"epsilon_decay_steps": 200, "warmup_updates": 5, "samples_per_insert": 1},
 }
+# Each one's discount, and the value of its first row.
+PROBE_TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}
 
 
 def task_for(agent, env):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_training, column, start_values, train
+from support import PROBE_TASKS, assert_same_training, column, start_values, train
 
 import greenroom as gr
 
@@ -31,18 +31,17 @@ VARIANTS = {
 }
 
 
-TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}
-
-
 @pytest.mark.parametrize(
     ("task", "variant"),
-    [(task, each) for task in TASKS for each in VARIANTS if not (task == "LegalMoves" and each.startswith("dmpo"))],
+    [(task, each) for task in PROBE_TASKS for each in VARIANTS if (task, each.split()[0]) != ("LegalMoves", "dmpo")],
 )
 def test_probe_values(task, variant):
-    agent, (discount, value) = variant.split()[0], TASKS[task]
+    agent, (discount, value) = variant.split()[0], PROBE_TASKS[task]
     steps = {"Value": 300, "TimeLimit": 2_000}.get(task, 600)  # taken for termination, that limit would give 3.57
     if agent == "agent57" and steps == 600:  # it first learns one value for both mixtures, whose discounts differ
         steps = 1_800
+    if agent == "amago" and task == "Discount":  # its critics start far apart, and targets follow the lower of two
+        steps = 1_200
     settings = {"discount": discount, "learning_rate": 0.02} | PROBES[agent] | VARIANTS[variant]
     train(f"greenroom/{task}-v0", agent=agent, steps=steps, eval_every=steps, log_every=steps, **settings)
     values = start_values("run")

@@ -109,7 +109,7 @@ def test_a_module_in_the_working_directory_can_register_an_id():
         ([*CATCH, "--eval-env", "CartPole-v1"], "CartPole-v1 has observations"),
         ([*CATCH, "--discont", "0.9"], "Did you mean '--discount'"),
         ([*CATCH, "--lr", "0.1"], "Did you mean '--learning-rate'"),
-        ([*CATCH, "--env", "CartPole-v1"], "one environment, but 2"),
+        ([*CATCH, "--env", "CartPole-v1"], "CartPole-v1 has observations"),
         ([*TRAIN, "--env", "./mine:Walk"], "must end in .py"),
         ([*TRAIN, "--env", "FrozenLake-v1", "--env-kwargs", "map_name=9x9"], "does not accept env_kwargs"),
         ([*CATCH, "--discount", "1.5"], "discount: it must be less than or equal to 1"),

@@ -121,6 +121,7 @@ def test_idle_moments_reach_zero_without_becoming_denormal():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_a_dense_layer_on_onednn_has_pytorchs_outputs_and_gradients(monkeypatch):
+    monkeypatch.setattr(matmul, "_LEAST_PRODUCTS", 0)
     given = [torch.randn(shape, requires_grad=True) for shape in ((70, 130), (150, 130), (150,))]
     results, slope = [], torch.randn(70, 150)
     for onednn in (False, True):

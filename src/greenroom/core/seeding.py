@@ -43,8 +43,7 @@ def restore_globals(state: dict[str, Any]) -> None:
 def torch_seeded(seed: int, device: Any) -> Iterator[None]:
     """As `isolated`, for the generator of one device, and cheap enough for every update."""
     torch = sys.modules["torch"]
-    index = None if device.type == "cpu" else device.index or torch.cuda.current_device()
-    generator = torch.default_generator if index is None else torch.cuda.default_generators[index]
+    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
     before = generator.get_state()
     generator.manual_seed(seed)
     try:

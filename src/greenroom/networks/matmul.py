@@ -1,8 +1,8 @@
 """Dense layers on the faster of PyTorch's two CPU libraries.
 
 PyTorch gives float32 matrix products to MKL, which leaves AVX-512 unused on AMD's processors. There oneDNN, which
-PyTorch uses for convolutions, takes half the time. The choice depends on the processor and the shapes alone, never on
-a timing, so runs repeat.
+PyTorch uses for convolutions, takes half the time from Zen 5 on, and a little less on Zen 4, with its narrower vector
+units. The choice depends on the processor and the shapes alone, never on a timing, so runs repeat.
 """
 
 import functools
@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LEAST_PRODUCTS = 2**20  # below this, oneDNN's longer call costs more than it saves
+# Below this, oneDNN's longer call costs more than it saves. Zen 5 is known by an instruction that Zen 4 lacks.
+_LEAST_PRODUCTS = 2**20 if torch.cpu.get_capabilities().get("avx512_vp2intersect") else 2**23
 
 
 @functools.cache

@@ -4,14 +4,17 @@ A pass takes and returns nests of tensors; keyword arguments are constants. It n
 and whatever else it reads may change only in place.
 """
 
+import contextlib
+import gc
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from greenroom.core import nest
 from greenroom.core.nest import Nest
@@ -38,6 +41,19 @@ class Compiled:
             return self._eager(*inputs, **constants)
 
 
+@contextlib.contextmanager
+def _safe_to_capture() -> Iterator[None]:
+    gc.collect()  # freeing a dropped learner's graph during a capture would abort that
+    torch._C._cuda_clearCublasWorkspaces()  # so the graph has its own, which no other graph frees when it dies
+    validating = Distribution._validate_args
+    Distribution.set_default_validate_args(False)  # that reads on the host
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validating)
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 class Recorder:
     """CUDA's part in a capture."""
 
@@ -55,7 +71,12 @@ class Recorder:
         """Does the work once. Returns its outputs, and a function that does it again into the same tensors."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self._device):
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):  # prefetch goes on
+            # The outer stream is restored even if the capture fails. Prefetch goes on meanwhile, on its own thread.
+            with (
+                _safe_to_capture(),
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+            ):
                 outputs = work()
             graph.replay()
         return outputs, graph.replay

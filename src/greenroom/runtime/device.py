@@ -74,8 +74,9 @@ def _require_device(name: str) -> torch.device:
 
 
 def compute_for(config: DeviceConfig) -> Compute:
+    name = f"cuda:{torch.cuda.current_device()}" if config.device == "cuda" else config.device  # it differs by thread
     return Compute(
-        device=torch.device(config.device),
+        device=torch.device(name),
         bfloat16=config.precision == "bfloat16",
         channels_last=config.layout == "channels_last",
         fused_optimizer=config.fused_optimizer,

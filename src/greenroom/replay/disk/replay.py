@@ -299,6 +299,8 @@ class DiskReplay(BaseReplay):
         self._closed = [Segment(separated(rows), *rest) for rows, *rest in state["closed"]]
         self.limiter.load_state_dict(state["limiter"])
         self._rng.bit_generator.state = state["rng"]
+        if not self._options.writes_only:
+            self._catalog.rescan()  # the state may be newer than this replay
         if self.limiter.samples and not self.num_items:
             log.warning("%s holds only %s steps, so replay warms up again.", self._options.folder, f"{self.size:,}")
         self._encoder.continue_from(self._segmenter.open_steps())
