@@ -39,7 +39,7 @@ bench-pong: setup
 	$(BIN)/python benchmarks/learning.py dqn-pong
 
 bench-dmpo: setup
-	PYTHONPATH=tests $(BIN)/python benchmarks/dmpo_update.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/dmpo_update.py $(FLAGS)
 
 bench-search: setup
 	$(BIN)/python benchmarks/episodic_search.py

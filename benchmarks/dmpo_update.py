@@ -45,25 +45,25 @@ def operations(config):
 
 
 @functools.cache
-def contestant(plain, bfloat16):
-    ours, spec, config = make_learner(INPUTS, ACTIONS, bfloat16)
+def contestant(plain, bfloat16, compile=False):
+    ours, spec, config = make_learner(INPUTS, ACTIONS, bfloat16, compile=compile)
     return PlainDMPO(spec, config, ours.state_dict()) if plain else ours, spec, config
 
 
-def time_round(plain, threads, bfloat16=False):
+def time_round(plain, threads, bfloat16=False, compile=False):
     """Seconds an update. Ours takes a round's batches in one call, as it does in a run."""
     torch.set_num_threads(threads)
-    learner, spec, config = contestant(plain, bfloat16)
+    learner, spec, config = contestant(plain, bfloat16, compile)
     count = config.updates_per_round
     batches = [random_batch(spec, config) for _ in range(count)] if plain else [random_batch(spec, config, count)]
     time.sleep(0.05)  # until the other process's threads have stopped spinning
     return sum(seconds(functools.partial(learner.update, batch)) for batch in batches) / count
 
 
-def compare(untuned, threads, bfloat16, rounds):
+def compare(untuned, threads, bfloat16, rounds, compile):
     times = [
         (
-            time_round(False, threads, bfloat16),
+            time_round(False, threads, bfloat16, compile),
             untuned.submit(time_round, True, threads).result(),
             time_round(True, threads),
         )
@@ -88,13 +88,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, machine.usable_cores()}))
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--compile", action="store_true", help="ours, in its fastest precision alone")
     arguments = parser.parse_args()
     machine.keep_freed_memory()  # as a run does. It holds for the whole process, so the plain version gets another
     print(device.fingerprint())
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as untuned:
         for threads in arguments.threads:
-            for bfloat16 in (False, True)[: 1 + device.has_native_bfloat16(torch.device("cpu"))]:
-                compare(untuned, threads, bfloat16, arguments.rounds)
+            precisions = (False, True)[: 1 + device.has_native_bfloat16(torch.device("cpu"))]
+            for bfloat16 in precisions[-1:] if arguments.compile else precisions:
+                compare(untuned, threads, bfloat16, arguments.rounds, arguments.compile)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Prints where one agent's time goes in steady training, as JSON. `bench.py` runs this for each agent.
 
-The presets are as published, but for a short warm-up and a replay that fits any machine.
+The presets are as published, but for a short warm-up and a replay that fits any machine. A second argument
+changes settings, as in `time_split.py dqn '{"compile": true}'`.
 """
 
 import json
@@ -49,6 +50,7 @@ def convert(image, value, convert=Image.forward):
 if __name__ == "__main__":
     Reporter.tick, Image.forward = tick, convert
     settings = RUNS[sys.argv[1]] | ({} if sys.argv[1] == "impala" else {"max_replay_size": 100_000})
+    settings |= json.loads(sys.argv[2]) if sys.argv[2:] else {}
     with tempfile.TemporaryDirectory() as folder:
         try:
             gr.train(sys.argv[1], dir=folder, steps=10**7, device="cpu", eval_episodes=0, progress=False, **settings)

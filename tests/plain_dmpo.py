@@ -136,12 +136,12 @@ def policy_of(weights):
     return {name.removeprefix("policy."): value for name, value in weights.items() if name.startswith("policy.")}
 
 
-def make_learner(inputs, actions, bfloat16=False, parts=None, **settings):
+def make_learner(inputs, actions, bfloat16=False, compile=False, parts=None, **settings):
     """Our learner, its spec and its config, with the published settings and uneven action bounds."""
     low, high = np.linspace(-0.15, 0, actions, dtype=np.float32), np.linspace(2, 1, actions, dtype=np.float32)
     spec = environment_spec(specs.Array((inputs,), np.float32), specs.BoundedArray((actions,), np.float32, low, high))
     agent = DMPOAgent(spec, DMPOConfig(**PRESETS["paper"] | settings), Budget(steps=None, num_envs=1), parts or {})
-    compute = Compute(device=torch.device("cpu"), bfloat16=bfloat16)
+    compute = Compute(device=torch.device("cpu"), bfloat16=bfloat16, compile=compile)
     return agent.make_learner(agent.make_network(compute), compute, 0), spec, agent.config
 
 

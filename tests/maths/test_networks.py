@@ -132,3 +132,11 @@ def test_a_dense_layer_on_onednn_has_pytorchs_outputs_and_gradients(monkeypatch)
             plain = matmul.rectified_linear(*given)
         results.append([output, plain, *torch.autograd.grad(output, given, slope)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_bytes_encoded_in_bfloat16_equal_a_cast_of_the_float32_image():
+    inputs = Inputs(specs.BoundedArray((16, 16, 1), np.uint8, 0, 255), center_images=False)
+    image = torch.arange(256, dtype=torch.uint8).view(1, 16, 16, 1)
+    cast = inputs(image).bfloat16()
+    inputs.use_bfloat16()
+    torch.testing.assert_close(inputs(image), cast, rtol=0, atol=0)

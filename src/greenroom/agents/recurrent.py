@@ -68,6 +68,8 @@ def make_network(
             bfloat16=compute.bfloat16,
         )
     compute.place(network, inputs)
+    if compute.bfloat16 and not network.custom:
+        inputs.use_bfloat16()
     if layers := mode_dependent_layers(network):
         log.warning(
             "With %s in the network, the learner's outputs differ from the actor's even under the same weights, which "

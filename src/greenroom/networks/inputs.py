@@ -73,7 +73,8 @@ class Image(nn.Module):
         super().__init__()
         self.layout = layout
         self._memory_format = torch.contiguous_format
-        self._interleave = False
+        self._interleave, self._dtype = False, torch.float32
+        self._exact_in_bfloat16 = spec.dtype == np.uint8 and not center
         self._stack = spec.shape[0] if isinstance(spec, FrameStack) else 1
         # A far larger bound only says that there is none.
         top = float(np.max(getattr(spec, "maximum", 255 if spec.dtype == np.uint8 else 1)))
@@ -86,6 +87,11 @@ class Image(nn.Module):
         self._memory_format = torch.channels_last
         self._interleave = not self.layout.channels_last and self.layout.channels <= 4
 
+    def use_bfloat16(self) -> None:
+        """For a network that would cast the image anyway. Bytes give it the same numbers without a float32 copy."""
+        if self._exact_in_bfloat16:
+            self._dtype = torch.bfloat16
+
     def _channels_first(self, value: Tensor) -> Tensor:
         value = value.movedim(-1, -3) if self.layout.channels_last else value
         return value.reshape(len(value), *self.layout[:3])
@@ -94,7 +100,7 @@ class Image(nn.Module):
         image = self._channels_first(value)
         if self._interleave and image.is_cpu:  # twice as fast as the general transposing copy
             image = torch.stack(image.unbind(1), -1).permute(0, 3, 1, 2)
-        image = image.to(torch.float32, memory_format=self._memory_format, copy=True)
+        image = image.to(self._dtype, memory_format=self._memory_format, copy=True)
         if self.offset is None:
             return image.mul_(self._scale)
         return torch.add(self.offset, image, alpha=self._scale, out=None if image.requires_grad else image)
@@ -128,6 +134,11 @@ class Inputs(nn.Module):
         for encoder in self.leaves:
             if isinstance(encoder, Image):
                 encoder.use_channels_last()
+
+    def use_bfloat16(self) -> None:
+        for encoder in self.leaves:
+            if isinstance(encoder, Image):
+                encoder.use_bfloat16()
 
     def example(self, batch_size: int) -> Nest:
         """A batch of valid observations, before encoding."""

@@ -7,6 +7,7 @@ and whatever else it reads may change only in place.
 import contextlib
 import gc
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -30,6 +31,7 @@ class Compiled:
     """Runs eagerly from the first time that compiling fails."""
 
     def __init__(self, function: Pass) -> None:
+        warnings.filterwarnings("ignore", "Dynamo cannot trace optree")  # it compiles around those calls
         self._eager, self._function = function, torch.compile(function)
 
     def __call__(self, *inputs: Nest, **constants: Any) -> Nest:

@@ -25,11 +25,16 @@ class PackedImages:
     shape: tuple[int, ...]  # of one image
 
     def unpack(self) -> np.ndarray:
-        data, size = self.data, self.frame_bytes
-        frames = [lz4.block.decompress(data[start:end], size) for start, end in itertools.pairwise(self.edges)]
-        frames.append(bytes(size))
-        joined = bytearray().join([frames[i] for i in self.position.ravel().tolist()])
-        return np.frombuffer(joined, self.dtype).reshape(*self.position.shape[:-1], *self.shape)
+        """Each frame goes to all its places while it is still in the cache. NumPy asks for huge pages for them."""
+        data, edges, size, position = self.data, self.edges, self.frame_bytes, self.position.ravel()
+        joined, order, blank = np.empty(position.size * size, np.uint8), position.argsort(), len(edges) - 1
+        target, frame, decoded = joined.data, b"", -1
+        for start, i in zip((order * size).tolist(), position[order].tolist(), strict=True):
+            if i != decoded:
+                frame = bytes(size) if i == blank else lz4.block.decompress(data[edges[i] : edges[i + 1]], size)
+                decoded = i
+            target[start : start + size] = frame
+        return joined.view(self.dtype).reshape(*self.position.shape[:-1], *self.shape)
 
 
 class FrameCodec:

@@ -27,8 +27,6 @@ from greenroom.networks.rmsprop import CentredRMSProp
 
 log = logging.getLogger("greenroom")
 
-_TARGET_ROWS = 512  # with more at once, a layer's output leaves the cache before the next layer reads it
-
 
 class DQNLearner:
     def __init__(
@@ -113,8 +111,7 @@ class DQNLearner:
     def _target_outputs(self, ends: Nest, first: int) -> list[Tensor]:
         """From item `first` on, for as many batches at once as the target network stays the same for."""
         period = self._config.target_update_period
-        most = max(1, _TARGET_ROWS // self.batch_size)
-        batches = 1 if self._target.noisy_layers else min(most, period - self._step.steps % period)
+        batches = 1 if self._target.noisy_layers else period - self._step.steps % period
         set_noise(self._target.noisy_layers, self._rng)
         output = self._target(nest.apply(lambda leaf: leaf[first : first + batches * self.batch_size], ends))
         return list(output.split(self.batch_size))

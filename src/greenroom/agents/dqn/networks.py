@@ -51,6 +51,8 @@ class QNetwork(nn.Module):
         self.register_buffer("atoms", atoms, persistent=False)  # the settings decide them, not loaded weights
         self.noisy_layers = noisy_layers(self)
         compute.place(self, self.inputs)
+        if compute.bfloat16 and not self.custom:
+            self.inputs.use_bfloat16()
 
     def _check_output(self, output: Tensor, outputs: int, head: str) -> None:
         expected = [self.num_actions] if outputs == 1 else [self.num_actions, outputs]
