@@ -157,7 +157,10 @@ def test_the_embedding_learns_to_tell_the_actions_apart():
     learner, batch = untrained(
         "greenroom/DiscoMaze-v0", 1, base_epsilon=1, torso_type="mlp", novelty_learning_rate=0.01
     )
-    first, *_, last = (learner._novelty.update(batch) for _ in range(40))
+    first = learner._novelty.gradients(batch)
+    for _ in range(40):
+        learner._novelty.step()
+        last = learner._novelty.gradients(batch)
     assert first["embedding_accuracy"] < 0.5 < 0.7 < last["embedding_accuracy"]
     assert last["distillation_loss"] < first["distillation_loss"]
 
