@@ -112,7 +112,7 @@ def test_the_atoms_follow_the_rewards_and_not_the_critics_errors():
     assert meet(-1.0, 0.9, [1.0, 0.0]) == near([-11, 1])  # a target of -10.9, which no rewards could add up to
     assert meet(90.0, 0.0, [0.5, 0.5]) == near([-20, 100])  # a prize at the end is not earned for ever
     assert values_for(specs.BoundedArray((), float, 0, 2)).atoms.tolist() == near([-2, 22])
-    assert not hasattr(values_for(specs.BoundedArray((), float, -1e10, 1e10)), "atoms")
+    assert values_for(specs.BoundedArray((), float, -1e10, 1e10)).state_dict()["range"] is None
 
 
 def test_values_that_do_not_fit_fixed_atoms_are_reported(caplog):
