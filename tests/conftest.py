@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes would compile the package anew
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every library that was imported
 
 
 @pytest.fixture(autouse=True)
@@ -20,4 +26,5 @@ def _own_folder(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SDL_VIDEODRIVER", "offscreen")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # two tests run at once
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no test cuts the power
     notice_once.cache_clear()

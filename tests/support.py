@@ -43,6 +43,15 @@ TINY_AGENTS = {
     | {"max_seq_len": 4, "token_size": 8, "head_sizes": (16,), "memory_layers": 1, "attention_heads": 2}
     | {"epsilon_decay_steps": 200, "warmup_updates": 5, "samples_per_insert": 1},
 }
+PROBES = {
+    "dqn": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 10},
+    "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
+    "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
+    "dmpo": {"samples_per_insert": 8, "batch_size": 16, "target_critic_period": 5},
+    "agent57": {"samples_per_insert": 16, "batch_size": 16, "burn_in": 1, "num_mixtures": 1, "epsilon_spread": 0}
+    | {"target_update_period": 10, "learning_rate": 0.005},
+    "amago": {"samples_per_insert": 2, "target_update_tau": 0.5, "learning_rate": 0.005, "extra_discounts": ()},
+}
 # Each one's discount, and the value of its first row.
 PROBE_TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}
 
@@ -72,6 +81,20 @@ def _tiny(agent, env, settings):
     if settings.get("learning_rate_decay"):
         del defaults["learning_rate_decay_steps"]
     return defaults | settings
+
+
+def probe(agent, task, **settings):
+    """Trains until the values have settled, and returns those of the first row."""
+    steps = 300 if task == "Value" else 2_000 if agent == "impala" else 600
+    if agent == "amago" and task == "Discount":  # its critics start far apart, and targets follow the lower of two
+        steps = 1_200
+    common = {"steps": steps, "learning_rate": 0.02, "eval_every": 10_000, "log_every": 10_000}
+    train(
+        f"greenroom/{task}-v0",
+        agent=agent,
+        **common | PROBES[agent] | settings,
+    )
+    return start_values("run")
 
 
 def start_values(dir):

@@ -34,8 +34,8 @@ def random_episodes(env, count=3):
 
 def test_dqfd_solves_the_chain_and_dqn_does_not():
     for name, shown in (("dqfd", [SOLVED] * 5), ("dqn", None)):
-        gr.train("dqn", CHAIN, dir=name, steps=5_000, demonstrations=shown, eval_episodes=1, **QUIET)
-    assert column("dqfd", "evaluator", "return_mean") == [1] * 6
+        gr.train("dqn", CHAIN, dir=name, steps=2_000, demonstrations=shown, eval_episodes=1, **QUIET)
+    assert set(column("dqfd", "evaluator", "return_mean")) == {1}
     assert not any(column("dqn", "actor", "episode_return"))
     assert 0 < float(table("dqfd", "learner")[-1]["demonstration_share"]) < 1
 

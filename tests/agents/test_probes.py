@@ -2,18 +2,10 @@
 
 import pytest
 import torch
-from support import PROBE_TASKS, assert_same_training, column, start_values, train
+from support import PROBE_TASKS, PROBES, assert_same_training, column, probe, train
 
 import greenroom as gr
 
-PROBES = {
-    "dqn": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 10},
-    "r2d2": {"samples_per_insert": 16, "batch_size": 16, "target_update_period": 5, "burn_in": 1, "trace_length": 4},
-    "impala": {"batch_size": 2, "learning_rate_decay": True, "baseline_cost": 0.5},
-    "dmpo": {"samples_per_insert": 8, "batch_size": 16, "target_critic_period": 5},
-    "agent57": {"samples_per_insert": 16, "batch_size": 16, "burn_in": 1, "num_mixtures": 2, "epsilon_spread": 0},
-    "amago": {"samples_per_insert": 2, "target_update_tau": 0.5, "learning_rate": 0.005, "extra_discounts": ()},
-}
 VARIANTS = {
     "dqn one-step": {"n_step": 1, "double": False, "dueling": False},
     "dqn n-step prioritized": {"n_step": 3, "prioritized": True},
@@ -23,7 +15,7 @@ VARIANTS = {
     "r2d2 gru untransformed": {"memory": "gru", "value_transform": False},
     "impala lstm": {},
     "impala memoryless": {"memory": None},
-    "agent57 twin": {"target_update_period": 10, "learning_rate": 0.005},
+    "agent57 twin": {},
     "amago regression": {},
     "amago multitask": {"agent_type": "multitask", "traj_encoder": "rnn", "replay_storage": "memory", "num_bins": 32},
     "dmpo categorical": {},
@@ -31,20 +23,20 @@ VARIANTS = {
 }
 
 
+# Taken for termination, that limit would give 1.92, or 2.31 to a network that counts the steps.
+TASKS = PROBE_TASKS | {"TimeLimit": (0.6, 2.5)}
+
+
 @pytest.mark.parametrize(
     ("task", "variant"),
-    [(task, each) for task in PROBE_TASKS for each in VARIANTS if (task, each.split()[0]) != ("LegalMoves", "dmpo")],
+    [(task, each) for task in TASKS for each in VARIANTS if (task, each.split()[0]) != ("LegalMoves", "dmpo")],
 )
 def test_probe_values(task, variant):
-    agent, (discount, value) = variant.split()[0], PROBE_TASKS[task]
-    steps = {"Value": 300, "TimeLimit": 2_000}.get(task, 600)  # taken for termination, that limit would give 3.57
-    if agent == "agent57" and steps == 600:  # it first learns one value for both mixtures, whose discounts differ
-        steps = 1_800
-    if agent == "amago" and task == "Discount":  # its critics start far apart, and targets follow the lower of two
-        steps = 1_200
-    settings = {"discount": discount, "learning_rate": 0.02} | PROBES[agent] | VARIANTS[variant]
-    train(f"greenroom/{task}-v0", agent=agent, steps=steps, eval_every=steps, log_every=steps, **settings)
-    values = start_values("run")
+    agent, (discount, value) = variant.split()[0], TASKS[task]
+    settings = VARIANTS[variant]
+    if agent == "agent57" and task == "Discount":  # it first learns one value for both mixtures, whose discounts differ
+        settings = {"steps": 1_800, "num_mixtures": 2}
+    values = probe(agent, task, discount=discount, **settings)
     assert values == pytest.approx([value] * len(values), rel=0.05)
 
 

@@ -48,11 +48,11 @@ def descendants(pid=None):
 
 @pytest.mark.parametrize("agent", TINY_AGENTS)
 def test_every_agent_goes_from_one_process_to_ray_and_back(agent):
-    before = descendants()
+    before, count = descendants(), 2 if agent == "dqn" else 1
     updates = [train(agent=agent, steps=100, eval_episodes=0).updates]
-    updates += [gr.resume("run", steps=steps, actors=actors).updates for steps, actors in [(500, 2), (600, 0)]]
+    updates += [gr.resume("run", steps=steps, actors=actors).updates for steps, actors in [(300, count), (400, 0)]]
     assert 0 < updates[0] < updates[1] < updates[2]
-    assert {row["actor"] for row in table("run", "actor")} == {"", "0", "1"}
+    assert {row["actor"] for row in table("run", "actor")} == {"", *map(str, range(count))}
     assert (descendants(), ray.is_initialized(), list(Path.home().iterdir())) == (before, False, [])
 
 

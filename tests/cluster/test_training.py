@@ -16,12 +16,11 @@ from support import (
     column,
     frames_of,
     last_checkpoint,
+    probe,
     program,
     saved_replay,
-    start_values,
     summary,
     table,
-    task_for,
     train,
     wait_until,
 )
@@ -150,12 +149,8 @@ def test_the_epsilon_ladder_spans_all_actors():
 
 @pytest.mark.parametrize("agent", TINY_AGENTS)
 def test_every_agent_discounts_once(agent):
-    steps = 20_000 if agent == "impala" else 5_000
-    settings = {"hidden_sizes": (32, 32), "batch_size": 32, "samples_per_insert": 4} if agent == "dmpo" else {}
-    settings |= {"samples_per_insert": 4, "num_mixtures": 2, "target_update_period": 5} if agent == "agent57" else {}
-    env = task_for(agent, "greenroom/Discount-v0")
-    gr.train(agent, env, dir="run", steps=steps, actors=2, discount=0.5, eval_episodes=0, **settings, **QUIET)
-    assert max(start_values("run")) == pytest.approx(4, abs=0.6)
+    values = probe(agent, "Discount", actors=2, discount=0.5, eval_episodes=0)
+    assert max(values) == pytest.approx(4, abs=0.6)
 
 
 def test_actors_take_new_weights_at_the_set_period():

@@ -6,11 +6,12 @@ from support import QUIET, column, train
 
 import greenroom as gr
 
+RAINBOW = {"head": "c51", "min_value": -1, "max_value": 1, "noisy": True, "prioritized": True, "epsilon_end": 0}
+SMALL = {"hidden_sizes": (32,), "num_atoms": 11, "batch_size": 32, "samples_per_insert": 8, "learning_rate": 3e-3}
+
 
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"head": "c51", "min_value": -1, "max_value": 1, "noisy": True, "prioritized": True, "epsilon_end": 0}],
-    ids=["defaults", "rainbow"],
+    "settings", [{}, RAINBOW | SMALL | {"target_update_period": 20, "eval_every": 1_000}], ids=["defaults", "rainbow"]
 )
 def test_catch_is_learned_from_pixels(settings):
     gr.train("dqn", "greenroom/Catch-v0", dir="run", steps=10_000, stop_at=1, eval_episodes=40, **QUIET | settings)

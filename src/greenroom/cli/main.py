@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns its outcome into an exit status."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import greenroom
+from greenroom.core import machine
 from greenroom.core.errors import InputError, RunError, unknown
 
 _COMMANDS = {
@@ -61,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name not in _COMMANDS:
             raise unknown("command", name, _COMMANDS)
         module, function = _COMMANDS[name]  # imported only now, because most of them load torch
-        return getattr(importlib.import_module(f"greenroom.cli.{module}"), function)(arguments) or 0
+        with machine.loading_for_good() if argv is None else contextlib.nullcontext():
+            command = getattr(importlib.import_module(f"greenroom.cli.{module}"), function)
+        return command(arguments) or 0
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

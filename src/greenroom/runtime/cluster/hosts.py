@@ -1,7 +1,6 @@
 """The Ray actors in which roles live. They import a role's code only once the user's code has arrived."""
 
 import asyncio
-import gc
 import logging
 import traceback
 import uuid
@@ -13,7 +12,7 @@ from ray.exceptions import RayError
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from greenroom.core import code
+from greenroom.core import code, machine
 from greenroom.core.errors import InputError, RunError
 from greenroom.runtime.cluster import shipping
 from greenroom.runtime.cluster.messages import Crashed, Lost
@@ -52,13 +51,14 @@ class _Host:
         log = logging.getLogger("greenroom")
         log.disabled = True  # the command has given these notices once already
         try:
-            first = shipping.receive(ray.get(shipment[0]), scratch_folder()) if shipment else ()
-            self._role = code.load(f"greenroom.runtime.cluster.{role}")(*first, *arguments)
+            with machine.loading_for_good():
+                first = shipping.receive(ray.get(shipment[0]), scratch_folder()) if shipment else ()
+                make = code.load(f"greenroom.runtime.cluster.{role}")
+            self._role = make(*first, *arguments)
         except Exception as error:
             return _Failure.of(error)
         finally:
             log.disabled = False
-        gc.freeze()  # or each full collection would walk all of PyTorch
         return None
 
     def call(self, method: str, *arguments: Any) -> Any:
