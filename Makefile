@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEER := .venv-sb3
 RLLIB := .venv-rllib
 
-.PHONY: setup demo test lint bench bench-learning bench-probes bench-pong bench-replay
+.PHONY: setup demo test test-all lint bench bench-learning bench-probes bench-pong bench-replay
 .PHONY: bench-actors bench-rllib bench-scaling bench-intake bench-soak bench-dmpo bench-search
 .PHONY: bench-montezuma bench-population bench-disk
 
@@ -19,6 +19,9 @@ demo: setup
 	$(BIN)/greenroom train dqn --env CartPole-v1 --steps 100000 --stop-at 500 --eval-episodes 20
 
 test: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m 'not slow'
+
+test-all: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet
 
 lint: setup

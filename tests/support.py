@@ -11,6 +11,7 @@ from pathlib import Path
 import av
 import numpy as np
 import psutil
+import pytest
 import torch
 
 import greenroom as gr
@@ -56,6 +57,11 @@ PROBES = {
 PROBE_TASKS = {"Value": (0.9, 1), "Discount": (0.5, 4), "TimeLimit": (0.9, 10), "LegalMoves": (0.9, 0.9)}
 
 
+def slow(*values, **options):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def task_for(agent, env):
     """DMPO plays the continuous twin of one of our tasks."""
     twinned = agent == "dmpo" and isinstance(env, str) and "Continuous" not in env
@@ -89,11 +95,7 @@ def probe(agent, task, **settings):
     if agent == "amago" and task == "Discount":  # its critics start far apart, and targets follow the lower of two
         steps = 1_200
     common = {"steps": steps, "learning_rate": 0.02, "eval_every": 10_000, "log_every": 10_000}
-    train(
-        f"greenroom/{task}-v0",
-        agent=agent,
-        **common | PROBES[agent] | settings,
-    )
+    train(f"greenroom/{task}-v0", agent=agent, **common | PROBES[agent] | settings)
     return start_values("run")
 
 

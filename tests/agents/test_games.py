@@ -147,6 +147,7 @@ def test_three_player_poker_trains_and_each_seat_is_evaluated(agent, self_play, 
     assert [seat["win_rate"] + seat["loss_rate"] for seat in result["seats"]] == pytest.approx([1] * 3)
 
 
+@pytest.mark.slow
 def test_defaults_learn_tic_tac_toe_in_both_seats():
     gr.train("dqn", TIC_TAC_TOE, dir="run", steps=20_000, eval_every=10_000, eval_episodes=50, **QUIET)
     first, second = gr.evaluate("run", episodes=400).seats

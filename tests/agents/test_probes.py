@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import PROBE_TASKS, PROBES, assert_same_training, column, probe, train
+from support import PROBE_TASKS, PROBES, assert_same_training, column, probe, slow, train
 
 import greenroom as gr
 
@@ -29,7 +29,12 @@ TASKS = PROBE_TASKS | {"TimeLimit": (0.6, 2.5)}
 
 @pytest.mark.parametrize(
     ("task", "variant"),
-    [(task, each) for task in TASKS for each in VARIANTS if (task, each.split()[0]) != ("LegalMoves", "dmpo")],
+    [
+        slow(task, each) if task == "Value" else (task, each)  # whoever passes Discount has learned a value
+        for task in TASKS
+        for each in VARIANTS
+        if (task, each.split()[0]) != ("LegalMoves", "dmpo")
+    ],
 )
 def test_probe_values(task, variant):
     agent, (discount, value) = variant.split()[0], TASKS[task]

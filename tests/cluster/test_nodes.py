@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import alive, assert_counters_add_up, flags, summary, table, wait_until
+from support import alive, assert_counters_add_up, flags, slow, summary, table, wait_until
 
 ISOLATED = ("unshare", "--net", "--mount")
 PROJECT = {
@@ -81,7 +81,7 @@ def episodes_by_node():
     return [row["node"] for row in table("head/run", "actor")] if Path("head/run/logs/actor.csv").exists() else []
 
 
-@pytest.mark.parametrize("fault", ["killed", "cut"])
+@pytest.mark.parametrize("fault", ["killed", slow("cut"), slow(None)])
 def test_two_nodes_train_to_the_end(fault, machines, tmp_path, tmp_path_factory):
     head, worker = machines
     for name, text in PROJECT.items():
@@ -100,7 +100,7 @@ def test_two_nodes_train_to_the_end(fault, machines, tmp_path, tmp_path_factory)
         specs = [{"cluster": pools, "task": {"type": pool, "index": 0}} for pool in pools]
         scheduler = [{"CLUSTER_SPEC": json.dumps(spec)} for spec in specs]
     run = ["--", "train", "dqn", "--env", "world:make", "--network", "net.py:make", "--observer", "world:Where"]
-    run += ["--dir", "run", *flags(actors=1, steps=1_000, eval_episodes=int(fault == "killed"), block_steps=4)]
+    run += ["--dir", "run", *flags(actors=1, steps=1_000, eval_episodes=int(fault is None), block_steps=4)]
     worker.start(tmp_path / "worker", common | scheduler[1] | {"NODE": "worker"}, *run)
     head.start(tmp_path / "head", common | scheduler[0] | {"NODE": "head"}, *run)
 
@@ -109,16 +109,17 @@ def test_two_nodes_train_to_the_end(fault, machines, tmp_path, tmp_path_factory)
     if fault == "killed":
         for process in worker.processes():
             process.kill()
-    else:
+    if fault == "cut":
         worker.shell("ip link set wire down")
-    wait_until(lambda: "head" in episodes_by_node())
+    if fault:
+        wait_until(lambda: "head" in episodes_by_node())
     if fault == "cut":
         worker.shell("ip link set wire up")
         wait_until(lambda: episodes_by_node()[-1] == "worker")
     slow.unlink()
 
     assert (head.node.wait(120), worker.node.wait(120)) == (0, -9 if fault == "killed" else 0)
-    assert (summary("head/run")["env_steps"], bool(summary("head/run")["actor_restarts"])) == (1_000, True)
+    assert (summary("head/run")["env_steps"], bool(summary("head/run")["actor_restarts"])) == (1_000, bool(fault))
     assert episodes_by_node()[0] == "worker"
     assert {row["episode_length"] for row in table("head/run", "actor")} == {"3"}
     assert_counters_add_up("head/run", 8)

@@ -55,7 +55,7 @@ def test_it_resumes_exactly():
 
 
 def test_it_goes_from_one_process_to_ray_and_back():
-    updates = [train().updates]
+    updates = [train(eval_episodes=0).updates]
     updates += [gr.resume("run", steps=steps, actors=actors).updates for steps, actors in [(600, 1), (700, 0)]]
     assert 0 < updates[0] < updates[1] < updates[2]
     assert {row["actor"] for row in table("run", "actor")} == {"", "0"}

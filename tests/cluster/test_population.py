@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import last_checkpoint, population, summary, table
+from support import last_checkpoint, population, slow, summary, table
 
 import greenroom as gr
 from greenroom.envs.diagnostics import Catch
@@ -27,7 +27,7 @@ def test_spreading_independent_members_gives_each_the_same_updates(cluster):
     assert here["optimizer"]["steps"] == spread["optimizer"]["steps"] > 0
 
 
-@pytest.mark.parametrize("scheme", ["independent", "pbt", "abps"])
+@pytest.mark.parametrize("scheme", [slow("independent"), "pbt", "abps"])
 def test_the_others_go_on_while_a_lost_member_is_away(cluster, scheme):
     class Saboteur:
         def write(self, record):

@@ -21,6 +21,7 @@ from support import (
     flags,
     last_checkpoint,
     program,
+    slow,
     start_command,
     summary,
     table,
@@ -46,7 +47,7 @@ def descendants(pid=None):
     return [process for process in psutil.Process(pid).children(recursive=True) if alive(process.pid)]
 
 
-@pytest.mark.parametrize("agent", TINY_AGENTS)
+@pytest.mark.parametrize("agent", [slow(name) if name == "r2d2" else name for name in TINY_AGENTS])
 def test_every_agent_goes_from_one_process_to_ray_and_back(agent):
     before, count = descendants(), 2 if agent == "dqn" else 1
     updates = [train(agent=agent, steps=100, eval_episodes=0).updates]
@@ -88,6 +89,7 @@ class Guest:
         return self.actor.version
 
 
+@pytest.mark.slow
 def test_old_weights_are_freed_while_an_attached_actor_sleeps():
     def network(spec):
         module = nn.Sequential(nn.Linear(1, spec.actions.num_values))
@@ -110,7 +112,9 @@ def test_old_weights_are_freed_while_an_attached_actor_sleeps():
     assert [row["actor"] for row in table("run", "actor")].count("attached") == 8
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), slow(signal.SIGTERM, 143), slow(signal.SIGKILL, -9)]
+)
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(number, status, monkeypatch, tmp_path_factory):
     """SIGTERM goes to every process at once, as a scheduler sends it."""
     monkeypatch.setenv("TMPDIR", str(scratch := tmp_path_factory.mktemp("t")))
@@ -142,6 +146,7 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command(number, statu
     assert Path("strangers").read_text() == ""
 
 
+@pytest.mark.slow
 def test_an_existing_cluster_is_joined_with_its_token_and_left_running(monkeypatch):
     Path("script.py").write_text(
         "import gymnasium, toys, greenroom as gr, support\n"

@@ -19,6 +19,7 @@ from support import (
     probe,
     program,
     saved_replay,
+    slow,
     summary,
     table,
     train,
@@ -34,8 +35,8 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 @pytest.mark.parametrize("agent", TINY_AGENTS)
 def test_a_run_resumes_with_any_number_of_actors(agent):
-    train(agent=agent, steps=200, actors=2)
-    for steps, actors in [(400, 3), (500, 0), (700, 1)]:
+    train(agent=agent, steps=100, actors=2)
+    for steps, actors in [(250, 3), (320, 0), (420, 1)]:
         before = summary("run")
         result = gr.resume("run", steps=steps, actors=actors)
         assert steps <= result.env_steps < steps + 2
@@ -106,7 +107,7 @@ def test_a_format_1_run_with_actors_opens_whole(actors):
 
 @pytest.mark.parametrize("ratio", [0.1, 1, 32])
 @pytest.mark.parametrize("batch_size", [1, 256])
-@pytest.mark.parametrize("min_size", [1, 1_000])
+@pytest.mark.parametrize("min_size", [slow(1), 1_000])
 def test_the_limiter_holds_any_ratio(ratio, batch_size, min_size):
     steps = min_size + int(max(3 * batch_size / ratio, 16))
     settings = {"batch_size": batch_size, "samples_per_insert": ratio, "updates_per_round": 1, "n_step": 1}

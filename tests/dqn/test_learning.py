@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import QUIET, column, train
+from support import QUIET, column, slow, train
 
 import greenroom as gr
 
@@ -11,7 +11,9 @@ SMALL = {"hidden_sizes": (32,), "num_atoms": 11, "batch_size": 32, "samples_per_
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, RAINBOW | SMALL | {"target_update_period": 20, "eval_every": 1_000}], ids=["defaults", "rainbow"]
+    "settings",
+    [{}, slow(RAINBOW | SMALL | {"target_update_period": 20, "eval_every": 1_000})],
+    ids=["defaults", "rainbow"],
 )
 def test_catch_is_learned_from_pixels(settings):
     gr.train("dqn", "greenroom/Catch-v0", dir="run", steps=10_000, stop_at=1, eval_episodes=40, **QUIET | settings)
@@ -24,6 +26,7 @@ def test_defaults_learn_frozen_lake():
     assert gr.evaluate("run").return_mean == 1
 
 
+@pytest.mark.slow
 def test_defaults_learn_cartpole():
     gr.train("dqn", "CartPole-v1", dir="run", steps=40_000, stop_at=200, **QUIET)
     assert gr.evaluate("run").return_mean > 150
@@ -31,7 +34,7 @@ def test_defaults_learn_cartpole():
 
 @pytest.mark.parametrize("ratio", [0.1, 1, 32])
 @pytest.mark.parametrize("batch_size", [1, 256])
-@pytest.mark.parametrize("min_size", [1, 1_000])
+@pytest.mark.parametrize("min_size", [1, slow(1_000)])
 def test_every_ratio_is_met(ratio, batch_size, min_size):
     live = max(40, int(2 * batch_size / ratio)) + 10
     settings = {"samples_per_insert": ratio, "batch_size": batch_size, "updates_per_round": 1, "n_step": 1}

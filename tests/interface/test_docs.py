@@ -13,7 +13,7 @@ import ale_py
 import gymnasium as gym
 import pytest
 import support
-from support import QUIET, TESTS, TINY_AGENTS
+from support import QUIET, TESTS, TINY_AGENTS, slow
 
 import greenroom as gr
 from greenroom.api import evaluation, recording, seeds, training
@@ -43,7 +43,11 @@ def _in_a_checkout(_own_folder):
     Path("examples").symlink_to(ROOT / "examples")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.name == "cluster.md" else page for page in PAGES if blocks_of(page, "python")],
+    ids=lambda page: page.name,
+)
 def test_a_pages_python_runs_and_leaves_a_policy(page, tmp_path):
     exec(compile(blocks_of(page, "python"), page.name, "exec"), {"__name__": "__main__"})
     assert list(tmp_path.rglob("best.safetensors"))

@@ -69,6 +69,7 @@ def test_tic_tac_toe(run):
     assert all(agent.updates for agent in names["agents"])
 
 
+@pytest.mark.slow
 def test_fly_dmpo(monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
@@ -83,6 +84,7 @@ def test_fly_dmpo(monkeypatch):
     assert gr.load_policy("runs/fly-test", which="policy-1").env_steps == before["env_steps"] + 200
 
 
+@pytest.mark.slow
 def test_population_atari():
     def start(flags):
         command = [sys.executable, EXAMPLES / "population_atari.py", *flags.split()]

@@ -10,7 +10,7 @@ import onnx
 import pytest
 import torch
 from gymnasium import spaces
-from support import QUIET, TESTS, population, train
+from support import QUIET, TESTS, population, slow, train
 from torch import nn
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
@@ -227,7 +227,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("agent", "env", "settings", "memory", "noise"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("agent", "env", "settings", "memory", "noise"),
+    [slow(*case) if name in ("rnn", "ff") else case for name, case in CASES.items()],
+    ids=CASES,
+)
 def test_onnxruntime_alone_plays_as_the_loaded_policy(agent, env, settings, memory, noise):
     """AMAGO's context is 4 steps, so its cache is overwritten many times."""
     train(env, agent=agent, steps=50, **settings)

@@ -18,6 +18,7 @@ from support import (
     contents,
     flags,
     last_checkpoint,
+    slow,
     start_command,
     summary,
     train,
@@ -127,7 +128,9 @@ class FailingDisk:
         return operation
 
 
-@pytest.mark.parametrize("error", [Killed, OSError(errno.ENOSPC, "No space left on device")], ids=["kill", "full disk"])
+@pytest.mark.parametrize(
+    "error", [Killed, slow(OSError(errno.ENOSPC, "No space left on device"))], ids=["kill", "full disk"]
+)
 def test_a_failure_between_any_two_file_operations_loses_nothing(error, monkeypatch):
     """Through a resume that trims logs, saves snapshots and a checkpoint, and prunes older ones."""
     settings = {"keep_checkpoints": 2, "keep_replays": 1, "max_replay_size": 32, "eval_every": 20, "n_step": 1}
