@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import alive, assert_counters_add_up, flags, slow, summary, table, wait_until
+from support import alive, assert_counters_add_up, flags, summary, table, wait_until
 
 ISOLATED = ("unshare", "--net", "--mount")
 PROJECT = {
@@ -81,7 +81,8 @@ def episodes_by_node():
     return [row["node"] for row in table("head/run", "actor")] if Path("head/run/logs/actor.csv").exists() else []
 
 
-@pytest.mark.parametrize("fault", ["killed", slow("cut"), slow(None)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["killed", "cut", None])
 def test_two_nodes_train_to_the_end(fault, machines, tmp_path, tmp_path_factory):
     head, worker = machines
     for name, text in PROJECT.items():

@@ -54,6 +54,7 @@ def test_it_resumes_exactly():
     assert_same_training("whole", "run")
 
 
+@pytest.mark.slow
 def test_it_goes_from_one_process_to_ray_and_back():
     updates = [train(eval_episodes=0).updates]
     updates += [gr.resume("run", steps=steps, actors=actors).updates for steps, actors in [(600, 1), (700, 0)]]

@@ -27,7 +27,7 @@ def test_spreading_independent_members_gives_each_the_same_updates(cluster):
     assert here["optimizer"]["steps"] == spread["optimizer"]["steps"] > 0
 
 
-@pytest.mark.parametrize("scheme", [slow("independent"), "pbt", "abps"])
+@pytest.mark.parametrize("scheme", [slow("independent"), "pbt", slow("abps")])
 def test_the_others_go_on_while_a_lost_member_is_away(cluster, scheme):
     class Saboteur:
         def write(self, record):
@@ -77,6 +77,7 @@ class Fragile(Catch):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_pbt_on_ray_survives_an_exit_and_a_hang(caplog):
     Path("driver").write_text(str(os.getpid()))
     result = population("pbt", Fragile, steps=900, actors=2, actor_timeout=4)

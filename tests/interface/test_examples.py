@@ -30,6 +30,7 @@ def test_every_example_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
 
 
+@pytest.mark.slow
 def test_dqn_atari(run):
     flags = "--train-steps 150 --test-episodes 1 --max-frames 200 --rounds"
     first = run("dqn_atari", f"{flags} 1")[0]["agent"].updates
@@ -49,11 +50,13 @@ def test_own_actor(run):
     assert run("own_actor")[1] == "Return 1.0 in 6 steps.\n"
 
 
+@pytest.mark.slow
 def test_dqn_demonstrations(run):
     assert "dqfd: best evaluation 1.0\ndqn: best evaluation 0.0" in run("dqn_demonstrations", "--steps 1500")[1]
     assert Path("runs/chain/comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_r2d2_atari(run):
     run("r2d2_atari", "--steps 140 --warm-up 40 --num-envs 2 --max-frames 200")
     assert summary("runs/r2d2-atari")["updates"] > 0

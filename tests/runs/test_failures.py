@@ -219,7 +219,7 @@ def test_a_mask_of_minus_infinity_is_not_divergence():
     assert train(network=network).updates > 0
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), slow(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_a_signal_leaves_no_descendant_behind(number, status):
     process = start_command(
         "train", "dqn", "--env", "toys:Parent", "--dir", "run", *flags(env_workers=2, eval_episodes=0)
