@@ -47,7 +47,7 @@ def descendants(pid=None):
     return [process for process in psutil.Process(pid).children(recursive=True) if alive(process.pid)]
 
 
-@pytest.mark.parametrize("agent", [name if name in ("dmpo", "agent57") else slow(name) for name in TINY_AGENTS])
+@pytest.mark.parametrize("agent", [slow(name) if name in ("r2d2", "impala", "amago") else name for name in TINY_AGENTS])
 def test_every_agent_goes_from_one_process_to_ray_and_back(agent):
     before, count = descendants(), 2 if agent == "dqn" else 1
     updates = [train(agent=agent, steps=100, eval_episodes=0).updates]
