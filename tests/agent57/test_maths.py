@@ -74,7 +74,7 @@ def test_retrace_on_worked_numbers(transform, targets, padding):
 
 @pytest.mark.parametrize(("combine", "expected"), [("transformed", [2, 1.853288]), ("sum", [2, 2.01])])
 def test_combining_the_two_values(combine, expected):
-    values = agent_with(combine=combine).make_network(Compute(device=torch.device("cpu"))).values
+    values = agent_with(max_beta=0.3, combine=combine).make_network(Compute(device=torch.device("cpu"))).values
     assert values.combine(torch.tensor([[2, 1.5], [0, 1.7]]), torch.tensor(7)).tolist() == near(expected, 1e-5)
 
 

@@ -126,11 +126,12 @@ def test_the_learner_sees_what_the_actor_saw():
 
 def test_priorities_mix_the_two_errors_and_ngu_mixes_the_two_rewards():
     errors = iter([1.0, -10.0])
-    learner, batch = untrained("greenroom/Catch-v0", 9, num_mixtures=3, loss=lambda t: 0 * t.q[:, 1:, 0] + next(errors))
+    settings = {"num_mixtures": 3, "max_beta": 0.3, "loss": lambda t: 0 * t.q[:, 1:, 0] + next(errors)}
+    learner, batch = untrained("greenroom/Catch-v0", 9, **settings)
     beta = torch.tensor([0, 0.15, 0.3])[batch.extras["mixture"][:, 0]]
     assert learner.update(batch).priorities.tolist() == pytest.approx((1 - 10 * beta).abs().tolist(), abs=1e-5)
     learner, batch = untrained(
-        "greenroom/Catch-v0", 9, num_mixtures=1, separate_networks=False, burn_in=0, reward_clip=0.5
+        "greenroom/Catch-v0", 9, num_mixtures=1, max_beta=0.3, separate_networks=False, burn_in=0, reward_clip=0.5
     )
     [mixed] = learner.traces(batch)
     torch.testing.assert_close(mixed.reward, batch.reward.clamp(-0.5, 0.5) + 0.3 * batch.extras["intrinsic_reward"])
@@ -142,7 +143,7 @@ def test_priorities_mix_the_two_errors_and_ngu_mixes_the_two_rewards():
         ({}, {"values", "embedding", "classifier", "predictor"}),
         ({"learned_embedding": False}, {"values", "predictor"}),
         ({"novelty_learning_rate": 0}, {"values"}),
-        ({"learning_rate": 0, "lifelong_novelty": False}, {"embedding", "classifier"}),
+        ({"learning_rate": 0, "lifelong_novelty": False, "max_beta": 0.3}, {"embedding", "classifier"}),
     ],
 )
 def test_each_loss_reaches_only_its_own_networks(settings, learning):

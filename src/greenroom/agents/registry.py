@@ -6,6 +6,7 @@ follow from that line. This module imports an agent only when it is asked for, s
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from greenroom.core import code
@@ -119,6 +120,8 @@ class OptionalMembers(NamedTuple):
         make_exportable: `(network) -> nn.Module`, for exporting a policy that is no `TensorPolicy`.
         enumerates_actions: Whether it is given discrete actions of several factors as one choice among their
             combinations.
+        loop_defaults: Settings that it has as an actor in a user's loop, unless a preset or the user says otherwise.
+            Such an actor's checkpoints state no settings, so a default that shapes them cannot change there.
     """
 
     wide: bool = False
@@ -127,6 +130,7 @@ class OptionalMembers(NamedTuple):
     prepare_evaluation: Callable[..., dict[str, Any]] | None = None
     make_exportable: Callable[..., Any] | None = None
     enumerates_actions: bool = False
+    loop_defaults: Mapping[str, Any] = MappingProxyType({})
 
 
 def optional_members(agent: "Agent | type[Agent]") -> OptionalMembers:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from greenroom.agents.definition import Agent, Budget
-from greenroom.agents.registry import ACTOR_NAMES, BUILT_IN
+from greenroom.agents.registry import ACTOR_NAMES, BUILT_IN, optional_members
 from greenroom.api.loop import Counter
 from greenroom.api.policy_actor import PolicyActor
 from greenroom.api.settings import with_preset
@@ -72,7 +72,7 @@ class LearningActor(PolicyActor):
             raise unknown("setting", name, known)
         run = RunConfig.pick(settings)
         budget = Budget(steps=run.steps, num_envs=1, demonstrations=demonstrations is not None)
-        values = with_preset(agent_type, run.preset, settings)
+        values = {**optional_members(agent_type).loop_defaults, **with_preset(agent_type, run.preset, settings)}
         self._seed = partial(seeding.derive, run.seed)
         requested = AgentSpec(
             agent_type=agent_type,

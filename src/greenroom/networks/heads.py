@@ -64,6 +64,12 @@ class QHead(nn.Module):
                 return self._outputs(features.float())
         return self._outputs(features)
 
+    def start_at_zero(self) -> None:
+        """Makes every value 0, by clearing the output layers."""
+        for layer in filter(None, (self.actions, self.value)):
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)
+
     def streams(self, features: Tensor) -> Sequence[Tensor]:
         """Splits the last hidden layer's output into what the advantages read, and what the value reads."""
         return features.chunk(2, 1) if self._split else (features, features)

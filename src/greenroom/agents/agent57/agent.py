@@ -36,6 +36,7 @@ class Agent57Agent:
     }
     default_num_envs: ClassVar[int] = 16
     enumerates_actions: ClassVar[bool] = True
+    loop_defaults: ClassVar[Mapping[str, Any]] = {"normalize_observations": False}
 
     def __init__(self, spec: EnvironmentSpec, config: Agent57Config, budget: Budget, parts: Mapping[str, Any]) -> None:
         self._num_actions = count_actions(spec.actions, "Agent57")

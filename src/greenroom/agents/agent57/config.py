@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from greenroom.agents import defaults, sequence_defaults
 from greenroom.agents.definition import Budget
-from greenroom.agents.settings import SequenceSettings
+from greenroom.agents.settings import AutoNormalization, SequenceSettings
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Count, Counts, Fraction, Natural, NonNegative, Positive, setting
 from greenroom.core.specs import EnvironmentSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Agent57Config(SequenceSettings):
+class Agent57Config(AutoNormalization, SequenceSettings):
     """Agent57's settings. One that is left out comes from the preset, or else from the environment and the budget."""
 
     discount: Fraction = setting("gamma of mixture 0, which only exploits")
@@ -20,6 +20,7 @@ class Agent57Config(SequenceSettings):
     discount_ladder: Literal["ngu", "agent57"] = setting("how the gammas between are spaced")
     num_mixtures: Count = setting("pairs of an intrinsic weight and a discount", architecture=True)
     max_beta: NonNegative = setting("weight of the intrinsic reward in the last mixture", architecture=True)
+    relative_beta: bool = setting("max_beta is a share of the task's return, and the betas follow", architecture=True)
     separate_networks: bool = setting("a Q network for each reward; NGU has one for their sum", architecture=True)
     combine: Literal["transformed", "sum"] = setting("add the two values as returns, or as outputs", architecture=True)
     trace_decay: Fraction = setting("Retrace's lambda; 0 gives one-step targets")
@@ -61,6 +62,7 @@ _NGU_TABLE: dict[str, Any] = {
     "memory_size": 512,
     "head_sizes": (512,),
     "num_mixtures": 32,
+    "max_beta": 0.3,
     "discount": 0.997,
     "min_discount": 0.99,
     "burn_in": 0,
@@ -115,9 +117,12 @@ PRESETS: dict[str, dict[str, Any]] = {
 # The defaults.
 
 _COMMON: dict[str, Any] = {
+    "normalize_observations": False,
+    "observation_clip": None,
+    "normalize_rewards": False,
     "discount_ladder": "ngu",
     "num_mixtures": 8,
-    "max_beta": 0.3,
+    "max_beta": 0.5,
     "separate_networks": True,
     "combine": "transformed",
     "trace_decay": 0.95,
@@ -145,6 +150,9 @@ _COMMON: dict[str, Any] = {
     "bandit_bonus": 1,
     "eval_bandit_epsilon": 0.01,
 }
+# How many times as far mixture 0 looks ahead as the last. Small tasks tend to have short episodes.
+_NGU_HORIZON_RATIO = 10 / 3
+_SMALL_INPUTS_HORIZON_RATIO = 10
 
 
 def with_defaults(config: Agent57Config, spec: EnvironmentSpec, budget: Budget, custom: bool) -> Agent57Config:
@@ -160,16 +168,31 @@ def with_defaults(config: Agent57Config, spec: EnvironmentSpec, budget: Budget, 
         config = _for_dataset(config)
     if config.discount_ladder == "agent57":
         config = config.fill(num_mixtures=32, discount=0.9999, min_discount=0.99)
+    config = config.fill(relative_beta="max_beta" not in config.given())  # a given one is a plain weight
+    if not config.relative_beta:
+        config = config.fill(max_beta=_NGU_TABLE["max_beta"])
+    has_small_inputs = defaults.scale_of(spec, budget) == "small inputs"
+    if has_small_inputs:
+        config = config.fill(samples_per_insert=_samples_per_insert(budget.horizon(spec)))
+    # A preset states max_beta. So does a run that was saved before normalisation existed, and both read raw numbers.
+    if has_small_inputs and config.relative_beta and not (custom or budget.dataset):
+        config = config.fill(normalize_observations=True, observation_clip=10)
     config = sequence_defaults.with_defaults(config.fill(**_COMMON), spec, budget, custom)
+    horizon_ratio = _SMALL_INPUTS_HORIZON_RATIO if has_small_inputs else _NGU_HORIZON_RATIO
     config = config.fill(
-        min_discount=max(0.0, 1 - (1 - config.discount) * 10 / 3),  # the ratio of NGU's horizons
-        novelty_sizes=(128,) if defaults.scale_of(spec, budget) == "small inputs" else (),
+        min_discount=max(0.0, 1 - (1 - config.discount) * horizon_ratio),
+        novelty_sizes=(128,) if has_small_inputs else (),
         demonstration_ratio=0.25 if budget.demonstrations else None,
         eval_bandit_episodes=config.num_mixtures,
         eval_bandit_window=4 * config.num_mixtures,  # older returns would be those of a worse policy
     )
     _check(config)
     return config
+
+
+def _samples_per_insert(steps: int) -> float:
+    """Falls from 16 to 4 between 250,000 and a million steps. A search for a rare reward needs new steps most."""
+    return round(min(max(4_000_000 / steps, 4), 16), 1)
 
 
 def _for_dataset(config: Agent57Config) -> Agent57Config:

@@ -13,6 +13,7 @@ from greenroom.agents.agent57.config import Agent57Config
 from greenroom.agents.agent57.networks import INTRINSIC_REWARD, MIXTURE, STATISTICS, Agent57Network, Values
 from greenroom.agents.agent57.policy import EPSILON, GREEDY
 from greenroom.agents.agent57.recorded import with_policy_extras
+from greenroom.agents.agent57.reward_sizes import RewardSizes
 from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
@@ -114,6 +115,9 @@ class Agent57Learner(SequenceLearner):
         retrace = partial(retrace_errors, trace_decay=config.trace_decay, transform=config.value_transform)
         self._errors = self.wrap_loss(loss or retrace)
         self._discounts = torch.tensor(mixtures.discounts(config), dtype=torch.float32, device=compute.device)
+        self._reward_sizes = RewardSizes(config, self.ranks).to(compute.device)
+        if config.relative_beta:
+            self.modules["reward_sizes"] = self._reward_sizes
 
         self._q_names = ("extrinsic", "intrinsic") if config.separate_networks else ("mixed",)
         for name, q_network in zip(self._q_names, network.values.members, strict=True):
@@ -227,12 +231,21 @@ class Agent57Learner(SequenceLearner):
         return self.online.inputs(nest.apply(lambda leaf: leaf[sequences, rows].flatten(0, 1), batch.observation))
 
     def step(self, batch: Batch) -> Update:
+        if self.config.relative_beta:
+            self._scale_betas(batch)
         result = super().step(batch)
+        result.metrics["last_beta"] = self.online.betas[-1].clone()
         # The networks read the intrinsic reward, so evaluation must scale it as the newest actor in the batch did.
         newest = self.ranks.gather(batch.extras[VERSION][:, -1]).argmax()
         statistics = self.ranks.gather(batch.extras[STATISTICS][:, -1])
         self.network.statistics.copy_(statistics.index_select(0, newest[None])[0])
         return result
+
+    def _scale_betas(self, batch: Batch) -> None:
+        rows = slice(self.config.burn_in + 1, None)
+        extrinsic = clip_rewards(batch.reward[:, rows], self.config.reward_clip)
+        self._reward_sizes.measure(extrinsic, batch.extras[INTRINSIC_REWARD][:, rows], batch.valid[:, rows])
+        self.online.betas.copy_(self._reward_sizes.betas())
 
     def state_dict(self) -> dict[str, Any]:
         """Leaves out the evaluator's weights. The Q networks' optimisers are a list; the others are "novelty"."""
@@ -243,6 +256,12 @@ class Agent57Learner(SequenceLearner):
         return state | {"online": online, "optimizers": q_optimizers, "novelty": novelty}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.config.relative_beta and "reward_sizes" not in state:  # it was saved with fixed betas
+            state = state | {
+                "online": {"values.betas": self.online.betas} | state["online"],
+                "target": {"betas": self.online.betas} | state["target"],
+                "reward_sizes": self._reward_sizes.state_dict(),
+            }
         online = self.network.evaluator.state_dict(prefix=EVALUATORS) | state["online"]
         optimizers = dict(zip(self._q_names, state["optimizers"], strict=False)) | state["novelty"]
         super().load_state_dict(state | {"online": online, "optimizers": optimizers})

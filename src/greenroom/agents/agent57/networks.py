@@ -17,8 +17,9 @@ from greenroom.core.nest import Nest
 from greenroom.core.specs import EnvironmentSpec, count_actions
 from greenroom.losses.returns import signed_hyperbolic, signed_parabolic
 from greenroom.networks.custom import probe
+from greenroom.networks.heads import QHead
 from greenroom.networks.inputs import Inputs
-from greenroom.networks.sequence import SequenceNetwork, Steps
+from greenroom.networks.sequence import ComposedNetwork, SequenceNetwork, Steps
 from greenroom.networks.torsos import NestTorso, dense_layers
 
 MIXTURE, INTRINSIC_REWARD, STATISTICS = "mixture", "intrinsic_reward", "statistics"  # extras
@@ -35,7 +36,7 @@ def _share_trained_weights(first: nn.Module, second: nn.Module) -> bool:
 class Values(SequenceNetwork):
     """The extrinsic and the intrinsic Q network side by side, or NGU's one: outputs [B, T, K, A], states joined."""
 
-    betas: Tensor
+    betas: Tensor  # each mixture's weight on the intrinsic reward; with `relative_beta`, the learner moves them
 
     def __init__(
         self, spec: EnvironmentSpec, config: Agent57Config, compute: Compute, parts: Mapping[str, Any]
@@ -56,7 +57,11 @@ class Values(SequenceNetwork):
         self._as_returns = config.combine == "transformed" and config.value_transform
         self.set_initial_state(torch.cat([member.initial_state for member in members], 1))
         betas = torch.tensor(mixtures.betas(config.num_mixtures, config.max_beta), dtype=torch.float32)
-        self.register_buffer("betas", betas.to(compute.device), persistent=False)
+        self.register_buffer("betas", betas.to(compute.device), persistent=config.relative_beta)
+        extrinsic_head = members[0].head if isinstance(members[0], ComposedNetwork) else None
+        if config.relative_beta and config.separate_networks and isinstance(extrinsic_head, QHead):
+            # The extrinsic values then stay exactly 0 until a reward is found, so no noise of theirs drowns novelty.
+            extrinsic_head.start_at_zero()
 
     def context(self, extras: Mapping[str, Tensor]) -> Tensor:
         intrinsic_reward = extras[INTRINSIC_REWARD].tanh()[..., None]
