@@ -8,6 +8,7 @@ from dm_env import specs
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import greenroom as gr
 from greenroom.agents.definition import Budget
 from greenroom.agents.registry import find_agent
 from greenroom.core.specs import FrameStack, GameScore, environment_spec
@@ -150,6 +151,9 @@ def test_the_budget_leaves_a_papers_schedule_alone(name):
         ("impala", "paper", {"rmsprop_epsilon": 0.1, "baseline_cost": 0.25}),
         ("ppo", "cleanrl-atari", {"value_clip": 0.1, "learning_rate_floor": 0, "normalize_rewards": False}),
         ("ppo", "sb3", {"batch_size": 64, "learning_rate_schedule": "constant", "value_clip": None}),
+        ("ppo", "cleanrl-atari", {"center_images": False}),
+        ("impala", "acme-atari", {"center_images": False}),
+        ("agent57", "atari", {"max_beta": 0.3, "relative_beta": False}),
         ("amago", "paper", {"shift": 0}),
         ("amago", "atari", {"shift": 4}),
     ],
@@ -157,3 +161,27 @@ def test_the_budget_leaves_a_papers_schedule_alone(name):
 def test_no_default_replaces_a_published_value(name, preset, published):
     config = build(name, "atari", 5e7, preset=preset).config
     assert {key: getattr(config, key) for key in published} == published
+
+
+@pytest.mark.parametrize(
+    ("task", "steps", "n_step"), [("control", 5e4, 2), ("control", 1e5, 5), ("control from pixels", 5e4, 5)]
+)
+def test_dmpo_shortens_its_returns_in_a_short_run_on_few_numbers(task, steps, n_step):
+    assert build("dmpo", task, steps).config.n_step == n_step
+
+
+@pytest.mark.parametrize(("steps", "samples_per_insert"), [(1e5, 16), (5e5, 8), (1e7, 4), (1e9, 4)])
+def test_agent57_scales_itself_to_a_small_task_unless_a_preset_is_given(steps, samples_per_insert):
+    default, published = (build("agent57", "vectors", steps, preset=preset).config for preset in (None, "ngu"))
+    assert default.samples_per_insert == samples_per_insert
+    assert (default.relative_beta, default.normalize_observations) == (True, True)
+    assert (published.relative_beta, published.normalize_observations, published.max_beta) == (False, False, 0.3)
+
+
+def test_an_actor_keeps_the_shapes_that_its_earlier_checkpoints_have():
+    dmpo = gr.DMPO(SPECS["control"], steps=10_000).config
+    assert (dmpo.n_step, dmpo.hidden_sizes, dmpo.critic_sizes) == (5, (256, 256), (256, 256))
+    assert not gr.Agent57(SPECS["vectors"]).config.normalize_observations
+    assert not gr.PPO(SPECS["atari"]).config.center_images
+    assert not gr.IMPALA(SPECS["atari"]).config.center_images
+    assert gr.DMPO(SPECS["control"], n_step=3).config.n_step == 3

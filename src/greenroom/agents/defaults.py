@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from greenroom.agents.definition import Budget
 from greenroom.agents.settings import MemorySettings, TorsoSettings
+from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Settings
 from greenroom.core.specs import EnvironmentSpec, GameScore, has_large_images, image_layouts
@@ -14,6 +15,7 @@ SMALL_CONVOLUTIONS = {"conv_filters": (16, 32), "conv_kernels": (8, 4), "conv_st
 
 _LONG_RUN_STEPS = 2_000_000  # beyond this, a larger network and a slower schedule repay their cost
 _TARGET_COPIES = 1_000  # about as many as a run of that length makes
+_FEW_NUMBERS = 64  # in an observation: the width of the smallest default policy
 
 Scale = Literal["small inputs", "images", "long run on images"]
 Torso = TypeVar("Torso", bound=TorsoSettings)
@@ -25,6 +27,11 @@ def scale_of(spec: EnvironmentSpec, budget: Budget) -> Scale:
     if not has_large_images(spec.observations):
         return "small inputs"
     return "images" if budget.horizon(spec) <= _LONG_RUN_STEPS else "long run on images"
+
+
+def observes_few_numbers(spec: EnvironmentSpec) -> bool:
+    """Whether an observation is small enough for a narrow network."""
+    return sum(math.prod(leaf.shape) for leaf in nest.leaves(spec.observations)) <= _FEW_NUMBERS
 
 
 def interpolate(short_run: float, published: float, *, steps: int, published_steps: int) -> float:

@@ -1,14 +1,12 @@
 """The settings that SAC and D4PG share, and their defaults."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from greenroom.agents import defaults
 from greenroom.agents.definition import Budget
 from greenroom.agents.settings import AutoNormalization, ReplaySettings, TorsoSettings
-from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Count, Counts, Fraction, Natural, NonNegative, setting
 from greenroom.core.specs import EnvironmentSpec, has_large_images
@@ -66,7 +64,6 @@ _RECIPE: dict[str, Any] = {
 _SMALL_NETWORKS = {"hidden_sizes": (64, 128), "critic_sizes": (128, 256), "learning_rate": 1e-3}
 _LARGE_NETWORKS = {"hidden_sizes": (128, 256), "critic_sizes": (256, 512), "learning_rate": 3e-4}
 _SHORT_RUN_STEPS = 300_000
-_FEW_NUMBERS = 64  # in an observation: the small policy's width
 _WIDE_PRODUCTS = 2**25  # in one pass of the critics, as with the large networks
 
 CLASSIC: dict[str, Any] = {
@@ -99,8 +96,7 @@ def with_shared_defaults(config: Config, spec: EnvironmentSpec, budget: Budget) 
         spec: The environment's.
         budget: The run's steps, environments and demonstrations.
     """
-    observed_numbers = sum(math.prod(leaf.shape) for leaf in nest.leaves(spec.observations))
-    is_small = observed_numbers <= _FEW_NUMBERS and budget.horizon(spec) <= _SHORT_RUN_STEPS
+    is_small = defaults.observes_few_numbers(spec) and budget.horizon(spec) <= _SHORT_RUN_STEPS
     config = config.fill(**_RECIPE, **_SMALL_NETWORKS if is_small else _LARGE_NETWORKS)
     config = defaults.with_convolutions(config, spec, budget)
     config = config.fill(**defaults.replay_sizes(config, spec, budget))

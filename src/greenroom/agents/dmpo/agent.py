@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from greenroom.agents.control_networks import users_modules
 from greenroom.agents.definition import Budget, Compute, Mode, has_custom_network
-from greenroom.agents.dmpo.config import PRESETS, DMPOConfig, with_defaults
+from greenroom.agents.dmpo.config import LONG_RUN, PRESETS, DMPOConfig, with_defaults
 from greenroom.agents.dmpo.learner import DMPOLearner, cost_function
 from greenroom.agents.dmpo.networks import PolicyNetwork
 from greenroom.agents.dmpo.policy import DMPOPolicy, DMPOPolicyWithCallback
@@ -42,6 +42,7 @@ class DMPOAgent:
         "observation_callback": "changes a batch of observations before an actor's policy reads it, but not in replay",
     }
     default_num_envs: ClassVar[int] = 1
+    loop_defaults: ClassVar[Mapping[str, Any]] = LONG_RUN
     not_in_snapshots: ClassVar[str] = "critic and duals"
 
     def __init__(self, spec: EnvironmentSpec, config: DMPOConfig, budget: Budget, parts: Mapping[str, Any]) -> None:

@@ -106,7 +106,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # The published duals need some ten thousand updates to reach their working range. These start there, and move faster.
 _RECIPE: dict[str, Any] = {
-    "hidden_sizes": (256, 256),
     "critic_network": "layer_norm",
     "embedding_size": 64,
     "center_images": False,
@@ -120,13 +119,11 @@ _RECIPE: dict[str, Any] = {
     "num_atoms": 51,
     "discount": 0.99,
     "reward_clip": None,
-    "n_step": 5,
     "batch_size": 128,
     "num_samples": 12,
     "samples_per_insert": 32,
     "target_policy_period": 25,
     "target_critic_period": 25,
-    "learning_rate": 5e-4,
     "critic_learning_rate": None,
     "dual_learning_rate": 1e-2,
     "adam_epsilon": 1e-8,
@@ -147,6 +144,10 @@ _RECIPE: dict[str, Any] = {
     "min_value": None,
     "max_value": None,
 }
+LONG_RUN: dict[str, Any] = {"n_step": 5, "hidden_sizes": (256, 256), "learning_rate": 5e-4}
+# Most of a short run's replay comes from far worse policies, whose later actions would bias a 5-step return.
+_SHORT_RUN: dict[str, Any] = {"n_step": 2, "hidden_sizes": (128, 128), "learning_rate": 1e-3}
+_SHORT_RUN_STEPS = 50_000
 
 
 def with_defaults(config: DMPOConfig, spec: EnvironmentSpec, budget: Budget) -> DMPOConfig:
@@ -158,7 +159,8 @@ def with_defaults(config: DMPOConfig, spec: EnvironmentSpec, budget: Budget) -> 
         budget: The run's steps, environments and demonstrations.
     """
     config = defaults.with_convolutions(config, spec, budget)
-    config = config.fill(**_RECIPE)
+    is_short = defaults.observes_few_numbers(spec) and budget.horizon(spec) <= _SHORT_RUN_STEPS and not budget.dataset
+    config = config.fill(**_RECIPE, **_SHORT_RUN if is_short else LONG_RUN)
     config = config.fill(
         **defaults.replay_sizes(config, spec, budget),
         demonstration_ratio=0.25 if budget.demonstrations else None,

@@ -37,6 +37,7 @@ class IMPALAAgent:
         "loss": "a function from Unrolls to each step's loss",
     }
     default_num_envs: ClassVar[int] = 16
+    loop_defaults: ClassVar[Mapping[str, Any]] = {"center_images": False}
 
     def __init__(self, spec: EnvironmentSpec, config: IMPALAConfig, budget: Budget, parts: Mapping[str, Any]) -> None:
         self._layout = require_factored(spec.actions, "IMPALA")

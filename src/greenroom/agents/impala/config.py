@@ -112,7 +112,6 @@ _COMMON: dict[str, Any] = {
     "max_gradient_norm": 40,
     "learning_rate_decay": False,
     "eval_sampling": False,
-    "center_images": False,
 }
 _SMALL_INPUTS: dict[str, Any] = {
     "hidden_sizes": (64,),
@@ -154,6 +153,7 @@ def with_defaults(config: IMPALAConfig, spec: EnvironmentSpec, budget: Budget, c
     config = config.fill(**_COMMON | recipe | {"batch_size": batch_size})
     config = with_decay_steps(config, budget).fill(
         sequence_period=config.unroll_length,
+        center_images=has_large_images(spec.observations) and not custom,
         queue_size=2 * config.batch_size,
         reward_clip=1 if defaults.is_arcade(spec) else None,
         learning_rate_decay_steps=budget.horizon(spec),

@@ -35,6 +35,7 @@ class PPOAgent:
         "loss": "a function from RolloutSteps to each step's loss",
     }
     default_num_envs: ClassVar[int] = 32
+    loop_defaults: ClassVar[Mapping[str, Any]] = {"center_images": False}
 
     def __init__(self, spec: EnvironmentSpec, config: PPOConfig, budget: Budget, parts: Mapping[str, Any]) -> None:
         self._layout = require_factored(spec.actions, "PPO")

@@ -51,6 +51,7 @@ _PUBLISHED: dict[str, Any] = {
     "max_gradient_norm": 0.5,
     "adam_epsilon": 1e-5,
     "learning_rate": 3e-4,
+    "center_images": False,
     "normalize_observations": False,
     "normalize_rewards": False,
 }
@@ -96,7 +97,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 _COMMON: dict[str, Any] = {
     "memory": None,
-    "center_images": False,
     "activation": "tanh",
     "discount": 0.99,
     "gae_lambda": 0.95,
@@ -171,6 +171,7 @@ def with_defaults(config: PPOConfig, spec: EnvironmentSpec, budget: Budget, cust
         **_network(config, spec, budget),
         # A user's module may rely on the raw numbers. A board's are flags, of which the rare ones would become huge.
         normalize_observations=not custom and (spec.players == 1 or spec.simultaneous),
+        center_images=has_large_images(spec.observations) and not custom,
         normalize_rewards=not defaults.is_arcade(spec),
         learning_rate_schedule="linear" if has_end else "constant",
     )
