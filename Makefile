@@ -56,7 +56,13 @@ planted-bugs: setup
 # TASKS picks some of them: make bench-learning TASKS="dqn-cartpole r2d2-cue"
 bench-learning: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt popgym minigrid
-	$(BIN)/python benchmarks/learning.py $(TASKS)
+	$(BIN)/python benchmarks/learning.py $(TASKS) $(FLAGS)
+	$(BIN)/python benchmarks/figures.py
+
+# The manual's learning curves, from the files in benchmarks/curves.
+.PHONY: figures
+figures: setup
+	$(BIN)/python benchmarks/figures.py
 
 # FLAGS picks a part: make bench-offline FLAGS="--tasks pendulum --agents iql --seeds 0"
 bench-offline: setup

@@ -1,6 +1,8 @@
 """Trains with default settings until an evaluation reaches the target, then plays the best policy afresh.
 
-`make bench-learning` and `make bench-pong`. Flags that this script does not know go to `greenroom train`.
+`make bench-learning` and `make bench-pong`. Flags that this script does not know go to `greenroom train`. Each run's
+evaluations replace those in benchmarks/curves, unless such a flag changes what is learned. With the same `--out`,
+interrupted runs go on.
 """
 
 import argparse
@@ -13,6 +15,8 @@ import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import curve_files
 
 import greenroom as gr
 from greenroom.envs.diagnostics import Chain
@@ -28,22 +32,23 @@ CUE = "--env greenroom/Cue-v0 --steps 100000 --stop-at 1 --eval-episodes 48"
 BLIND = "--env greenroom/CartPoleNoVelocity-v0 --steps 200000 --stop-at 475 --eval-episodes 16"
 CHAIN = "--env greenroom/Chain-v0 --steps 5000"
 REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 500000 --stop-at 0.999 --eval-episodes 16"
-MAZE = (
-    "--env minigrid:MiniGrid-MultiRoom-N4-S5-v1 --steps 1e6 --stop-at 0.6 --num-envs 32 --samples-per-insert 4 "
-    "--eval-every 25000 --eval-episodes 32 --discount 0.97"
-)
+SPARSE = "--steps 1e6 --stop-at 0.6 --eval-episodes 32"
+MAZE = f"--env minigrid:MiniGrid-MultiRoom-N4-S5-v1 {SPARSE}"
+KEY_CORRIDOR = f"--env minigrid:MiniGrid-KeyCorridorS3R2-v0 {SPARSE}"
+LAVA = "--env minigrid:MiniGrid-LavaCrossingS9N2-v0 --steps 1e6 --stop-at 0.85 --eval-episodes 32"
+DOOR_KEY = f"--env minigrid:MiniGrid-DoorKey-8x8-v0 {SPARSE}"
 DISCO = (
     "agent57 --env greenroom/DiscoMaze-v0 --steps 8e5 --stop-at 0.52 --best-metric coverage --eval-every 25000 "
     "--observer greenroom.observers:Coverage --eval-episodes 32 --num-envs 32 --num-mixtures 1 --no-lifelong-novelty "
     "--discount 0.9 --epsilon-spread 2 --kernel-epsilon 0.01 --samples-per-insert 4 --trace-length 16 --burn-in 0 "
-    "--novelty-steps 8"
+    "--novelty-steps 8 --max-beta 0.3"
 )
 CONTROL = "--eval-every 10000 --eval-episodes 2"
 T_MAZE = "amago --env greenroom/TMaze-v0 --stop-at 0.99 --eval-episodes 32 --env-kwargs"
 SIGNS = shlex.quote(str(Path(__file__).with_name("scales.py")))
 SCALES = (
     f"amago --env {SIGNS}:small {SIGNS}:large --observer {SIGNS}:RightAnswers --best-metric right_answers "
-    "--steps 200000 --stop-at 0.99 --eval-episodes 32 --discount 0.8 --extra-discounts none --learning-rate 1e-3"
+    "--steps 200000 --stop-at 0.99 --eval-episodes 32"
 )
 MUJOCO = "--steps 1e6 --eval-every 100000 --eval-episodes 2"
 SPREAD = "--steps 300000 --eval-every 300000 --eval-episodes 96"
@@ -69,7 +74,7 @@ TASKS = {
     "dqn-chain": Task(f"dqn {CHAIN}"),
     "dqn-tic-tac-toe": Task("dqn --env open_spiel/tic_tac_toe --steps 200000", fresh_episodes=2_000),
     "dqn-kuhn-poker": Task("dqn --env open_spiel/kuhn_poker(players=3) --steps 50000", seeds=1, fresh_episodes=2_000),
-    "dmpo-pendulum": Task("dmpo --env Pendulum-v1 --steps 50000 --stop-at -170 --eval-episodes 20"),
+    "dmpo-pendulum": Task("dmpo --env Pendulum-v1 --steps 20000 --eval-every 5000 --eval-episodes 20"),
     "dmpo-swingup": Task(
         "dmpo --env dm_control/cartpole-swingup --steps 200000 --stop-at 820", seeds=3, fresh_episodes=10
     ),
@@ -85,8 +90,11 @@ TASKS = {
     "sac-cheetah": Task(f"sac --env dm_control/cheetah-run --steps 100000 {CONTROL}", seeds=3, fresh_episodes=10),
     "d4pg-walker": Task(f"d4pg --env dm_control/walker-walk --steps 250000 {CONTROL}", seeds=1, fresh_episodes=10),
     "td3-walker": Task(f"td3 --env dm_control/walker-walk --steps 250000 {CONTROL}", seeds=1, fresh_episodes=10),
-    "agent57-maze": Task(f"agent57 {MAZE} --max-beta 0.003", seeds=3),
-    "r2d2-maze": Task(f"r2d2 {MAZE}", seeds=3),
+    "agent57-maze": Task(f"agent57 {MAZE}", seeds=3),
+    "agent57-lava": Task(f"agent57 {LAVA}", seeds=1),
+    "agent57-key-corridor": Task(f"agent57 {KEY_CORRIDOR}", seeds=1),
+    "agent57-door-key": Task(f"agent57 {DOOR_KEY}", seeds=1),
+    "r2d2-maze": Task(f"r2d2 {MAZE} --num-envs 32 --samples-per-insert 4 --discount 0.97", seeds=3),
     "agent57-disco": Task(DISCO, seeds=1),
     "agent57-disco-random-embedding": Task(f"{DISCO} --no-learned-embedding", seeds=1),
     "amago-t-maze": Task(f"{T_MAZE} length=30 --steps 300000", seeds=3),
@@ -106,12 +114,30 @@ TASKS = {
     "amago-trials": Task(f"amago {HIDDEN} --learning-rate 1e-3", seeds=3, fresh_episodes=400),
     "r2d2-trials": Task(f"r2d2 {HIDDEN}", seeds=1, fresh_episodes=400),
     "ppo-trials": Task(f"ppo {HIDDEN} --memory gru", seeds=1, fresh_episodes=400),
+}
+# These take from half an hour to hours each, so they run only when they are named.
+PONG = "--env PongNoFrameskip-v4 --steps 2e6"
+FLY = "--env fly/walk_on_ball --action-repeat 5 --discount 0.95 --num-envs 4 --steps 600000"
+FLY_EVALUATION = "--eval-every 5000 --eval-episodes 1"  # every episode starts alike
+LONG_TASKS = {
     "dqn-pong": Task(
         "dqn --env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
         seeds=1,
         fresh_episodes=30,
     ),
+    "dqn-sticky-pong": Task("dqn --env ALE/Pong-v5 --steps 1e6 --stop-at 15", seeds=1, fresh_episodes=16),
+    "ppo-pong": Task(f"ppo {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
+    "impala-pong": Task(f"impala {PONG} --stop-at 15", seeds=1, fresh_episodes=16),
+    "r2d2-pong": Task(f"r2d2 {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
+    "agent57-pong": Task(f"agent57 {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
+    "sac-fly": Task(
+        f"sac {FLY} --samples-per-insert 128 --policy-update-period 2 --stop-at 600 {FLY_EVALUATION}",
+        seeds=1,
+        fresh_episodes=1,
+    ),
 }
+ALL_TASKS = TASKS | LONG_TASKS
+HARMLESS_FLAGS = {"--no-video", "--no-curves"}
 
 
 def chain_demonstrations(folder):
@@ -140,12 +166,15 @@ def returns_without_memory(folder, trials, seed):
 
 
 def run(name, seed, out, further):
-    task, folder = TASKS[name], out / f"{name}-{seed}"
+    task, folder = ALL_TASKS[name], out / f"{name}-{seed}"
     flags = task.flags.format(demonstrations=shlex.quote(str(chain_demonstrations(out / "chain-episodes"))))
-    flags = [*shlex.split(flags), "--seed", str(seed), "--dir", str(folder), "--no-progress", *further]
+    flags = [*shlex.split(flags), "--seed", str(seed), "--dir", str(folder), "--resume", "--no-progress", *further]
     started = time.monotonic()
     subprocess.run([sys.executable, "-m", "greenroom", "train", *flags], check=True, stdout=sys.stderr)
     seconds = time.monotonic() - started
+    if set(further) <= HARMLESS_FLAGS:
+        command = f"greenroom train {task.flags} --seed SEED".replace(SIGNS, "benchmarks/scales.py")
+        curve_files.keep(curve_files.FOLDER / f"{name}.csv", command, seed, folder)
     best = json.loads((folder / "summary.json").read_text())["best"]
     fresh = gr.evaluate(folder, episodes=task.fresh_episodes, seed=1000 + seed)
     seats = [f"; seat {i} wins {s['win_rate']:.1%}, loses {s['loss_rate']:.1%}" for i, s in enumerate(fresh.seats)]
@@ -169,14 +198,15 @@ def run(name, seed, out, further):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(TASKS)}; default: all but dqn-pong")
+    choices = f"by default {', '.join(TASKS)}; and only if named, {', '.join(LONG_TASKS)}"
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=choices)
     parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--out", type=Path, default=Path("runs") / time.strftime("benchmark-%Y%m%d-%H%M%S"))
     arguments, further = parser.parse_known_args()
-    if strangers := set(arguments.tasks) - set(TASKS):
+    if strangers := set(arguments.tasks) - set(ALL_TASKS):
         parser.error(f"unknown task: {', '.join(strangers)}")
-    for name in arguments.tasks or [name for name in TASKS if name != "dqn-pong"]:
-        for seed in arguments.seeds or range(TASKS[name].seeds):
+    for name in arguments.tasks or TASKS:
+        for seed in arguments.seeds or range(ALL_TASKS[name].seeds):
             run(name, seed, arguments.out, further)
 
 

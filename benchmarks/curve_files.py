@@ -1,0 +1,34 @@
+"""Keeps each learning benchmark's evaluations as a small CSV file, under a comment that gives its command."""
+
+import csv
+from pathlib import Path
+
+import greenroom as gr
+
+FOLDER = Path(__file__).with_name("curves")
+COLUMNS = ["seed", "env_steps", "kind", "return"]
+
+
+def read_rows(path):
+    """The rows of a curve's file, as dicts of text."""
+    lines = path.read_text(encoding="utf-8").splitlines()
+    return list(csv.DictReader(line for line in lines if not line.startswith("#")))
+
+
+def keep(path, command, seed, run_folder):
+    """Writes a run's evaluations to `path`. The file's other seeds stay, if they came from the same command."""
+    heading = f"# {command}\n"
+    rows = []
+    if path.exists() and path.read_text(encoding="utf-8").startswith(heading):
+        rows = [row for row in read_rows(path) if int(row["seed"]) != seed]
+
+    evaluations = gr.load_results(run_folder).evaluations
+    for steps, score in zip(evaluations["env_steps"], evaluations["return_mean"], strict=True):
+        rows.append({"seed": seed, "env_steps": steps, "kind": "evaluation", "return": f"{score:.4g}"})
+    rows.sort(key=lambda row: int(row["seed"]))
+
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(heading)
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

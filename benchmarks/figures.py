@@ -1,0 +1,95 @@
+"""Draws the manual's learning curves from benchmarks/curves, beside the published ones of benchmarks/published.csv.
+
+`make figures`. A published curve is shown only where its protocol is that of ours.
+"""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import curve_files
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+DOCS = Path(__file__).parents[1] / "docs"
+PUBLISHED = Path(__file__).with_name("published.csv")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
+GREYS = ("#222", "#777", "#aaa")
+PANELS_IN_A_ROW = 2
+
+
+class Panel(NamedTuple):
+    title: str
+    ours: dict[str, str]  # from a label to the name of a file in benchmarks/curves
+    published: str | None = None  # a task in published.csv
+    level: tuple[str, float] | None = None  # a return to compare with, and its label
+    action_repeat: int = 1
+
+
+FIGURES = {
+    "atari-curves.png": [
+        Panel("PongNoFrameskip-v4", {"PPO": "ppo-pong", "IMPALA": "impala-pong", "R2D2": "r2d2-pong"}),
+        Panel("ALE/Pong-v5, with sticky actions", {"DQN": "dqn-sticky-pong"}, published="Pong"),
+    ],
+    "control-curves.png": [
+        Panel("fly/walk_on_ball", {"SAC": "sac-fly"}, level=("standing still", 166.7), action_repeat=5),
+        Panel("Pendulum-v1", {"SAC": "sac-pendulum", "DMPO": "dmpo-pendulum"}),
+        Panel("walker-walk", {"SAC": "sac-walker", "D4PG": "d4pg-walker", "TD3": "td3-walker"}, "walker-walk"),
+        Panel("cheetah-run", {"SAC": "sac-cheetah"}, published="cheetah-run"),
+    ],
+    "exploration-curves.png": [Panel("MultiRoom-N4-S5-v1", {"Agent57": "agent57-maze"})],
+}
+
+
+def lines_by(column, rows):
+    """For each value of a column, the steps and the returns of its rows."""
+    lines = defaultdict(lambda: ([], []))
+    for row in rows:
+        steps, returns = lines[row[column]]
+        steps.append(int(row["env_steps"]))
+        returns.append(float(row["return"]))
+    return lines
+
+
+def draw_ours(axes, panel):
+    """A line for each seed."""
+    for (label, name), colour in zip(panel.ours.items(), COLOURS, strict=False):
+        rows = curve_files.read_rows(curve_files.FOLDER / f"{name}.csv")
+        seeds = lines_by("seed", (row for row in rows if row["kind"] == "evaluation"))
+        for index, (steps, returns) in enumerate(seeds.values()):
+            simulator_steps = [panel.action_repeat * each for each in steps]
+            axes.plot(simulator_steps, returns, color=colour, linewidth=1.3, label=None if index else label)
+
+
+def draw_published(axes, task):
+    rows = [row for row in curve_files.read_rows(PUBLISHED) if row["task"] == task]
+    for (agent, (steps, returns)), grey in zip(lines_by("agent", rows).items(), GREYS, strict=False):
+        axes.plot(steps, returns, color=grey, linestyle=":", marker="o", markersize=4, label=f"{agent}, published")
+
+
+def draw_panel(axes, panel):
+    draw_ours(axes, panel)
+    draw_published(axes, panel.published)
+    if panel.level:
+        label, level = panel.level
+        axes.axhline(level, color=GREYS[1], linestyle="--", linewidth=1, label=label)
+    axes.set_title(panel.title, fontsize=10)
+    axes.set_xlabel("steps")
+    axes.set_ylabel("return")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(fontsize=8, frameon=False)
+
+
+def main(folder=DOCS):
+    for name, panels in FIGURES.items():
+        columns = min(len(panels), PANELS_IN_A_ROW)
+        rows = len(panels) // columns
+        figure = Figure(figsize=(4.5 * columns, 3.1 * rows), dpi=100, layout="constrained")
+        for axes, panel in zip(figure.subplots(rows, columns, squeeze=False).flat, panels, strict=True):
+            draw_panel(axes, panel)
+        figure.savefig(folder / name)
+
+
+if __name__ == "__main__":
+    main()
