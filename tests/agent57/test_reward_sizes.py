@@ -75,3 +75,9 @@ def test_a_loops_checkpoint_with_fixed_betas_loads_under_the_defaults():
     assert restored.updates == saved.updates > 0
     gr.EnvironmentLoop(env, restored).run(num_episodes=2)
     assert restored.updates > saved.updates
+
+
+def test_a_members_own_beta_is_a_plain_weight():
+    settings = TINY_AGENTS["agent57"] | {"member_agent": "agent57", "scheme": "independent", "size": 2, "video": False}
+    gr.train("population", env=Counting, vary={"max_beta": [0.003]}, steps=200, dir="run", **settings)
+    assert column("run", "learner", "worker_0/last_beta")[-1] == pytest.approx(0.003)

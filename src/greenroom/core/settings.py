@@ -189,3 +189,7 @@ class Settings:
     def fill(self, **defaults: Any) -> Self:
         """A copy in which `defaults` replace the values that were left to be chosen."""
         return type(self)(**defaults | self.given())
+
+    def overridden(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these `values`, such as a population's member has in place of the run's."""
+        return dataclasses.replace(self, **values)

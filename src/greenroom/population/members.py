@@ -64,7 +64,7 @@ class MemberEvaluation(NamedTuple):
 
 def member_spec(spec: RunSpec, settings: Mapping[str, Any]) -> AgentSpec:
     """The run's agent with one member's own `settings`, and with its own copy of any module that the user gave."""
-    config = dataclasses.replace(spec.agent.config, **settings)
+    config = spec.agent.config.overridden(settings)
     return dataclasses.replace(spec.agent, config=config, code=with_copied_modules(spec.agent.code))
 
 

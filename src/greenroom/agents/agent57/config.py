@@ -1,7 +1,8 @@
 """Agent57's settings, its presets, and the defaults that follow from the environment and the budget."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from greenroom.agents import defaults, sequence_defaults
 from greenroom.agents.definition import Budget
@@ -52,6 +53,11 @@ class Agent57Config(AutoNormalization, SequenceSettings):
     eval_bandit_episodes: Natural = setting("unreported trials before each evaluation, to find the best mixture")
     eval_bandit_window: Count = setting("episodes that the evaluator's bandit remembers", fixed=True)
     eval_bandit_epsilon: Fraction = setting("its chance of a random mixture")
+
+    def overridden(self, values: Mapping[str, Any]) -> Self:
+        """A given `max_beta` is a plain weight here too, unless `relative_beta` comes with it."""
+        implied = {"relative_beta": False} if "max_beta" in values else {}
+        return super().overridden({**implied, **values})
 
 
 # The published tables count replay in sequences; each stands for `sequence_period` steps here.
