@@ -29,6 +29,11 @@ def scale_of(spec: EnvironmentSpec, budget: Budget) -> Scale:
     return "images" if budget.horizon(spec) <= _LONG_RUN_STEPS else "long run on images"
 
 
+def centers_images(spec: EnvironmentSpec, custom: bool) -> bool:
+    """Whether to subtract the mean image. A `custom` module of the user's gets the pixels as they are."""
+    return has_large_images(spec.observations) and not custom
+
+
 def observes_few_numbers(spec: EnvironmentSpec) -> bool:
     """Whether an observation is small enough for a narrow network."""
     return sum(math.prod(leaf.shape) for leaf in nest.leaves(spec.observations)) <= _FEW_NUMBERS

@@ -7,7 +7,7 @@ from greenroom.agents import defaults
 from greenroom.agents.definition import Budget
 from greenroom.agents.settings import SequenceSettings
 from greenroom.core.errors import InputError
-from greenroom.core.specs import EnvironmentSpec, has_large_images, image_layouts
+from greenroom.core.specs import EnvironmentSpec, image_layouts
 
 Config = TypeVar("Config", bound=SequenceSettings)
 
@@ -106,7 +106,7 @@ def with_defaults(config: Config, spec: EnvironmentSpec, budget: Budget, custom:
         **defaults.replay_sizes(config, spec, budget),
         hidden_sizes=() if custom or _has_papers_torso(config, spec) else (config.memory_size,),
         sequence_period=max(1, config.trace_length // 2),
-        center_images=has_large_images(spec.observations) and not custom,
+        center_images=defaults.centers_images(spec, custom),
     )
     if config.sequence_period > config.trace_length:
         raise InputError(

@@ -245,7 +245,7 @@ def with_defaults(config: DQNConfig, spec: EnvironmentSpec, budget: Budget, cust
         **defaults.replay_sizes(config, spec, budget),
         **defaults.epsilons(spec, budget),
         reward_clip=1 if defaults.is_arcade(spec) else None,
-        center_images=large_images and not custom,
+        center_images=defaults.centers_images(spec, custom),
         updates_per_round=_updates_per_round(config, budget.num_envs * samples_per_insert, large_images),
         importance_anneal_updates=math.ceil(horizon * samples_per_insert / config.batch_size / spec.players),
     )

@@ -153,7 +153,7 @@ def with_defaults(config: IMPALAConfig, spec: EnvironmentSpec, budget: Budget, c
     config = config.fill(**_COMMON | recipe | {"batch_size": batch_size})
     config = with_decay_steps(config, budget).fill(
         sequence_period=config.unroll_length,
-        center_images=has_large_images(spec.observations) and not custom,
+        center_images=defaults.centers_images(spec, custom),
         queue_size=2 * config.batch_size,
         reward_clip=1 if defaults.is_arcade(spec) else None,
         learning_rate_decay_steps=budget.horizon(spec),

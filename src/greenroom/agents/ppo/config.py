@@ -171,7 +171,7 @@ def with_defaults(config: PPOConfig, spec: EnvironmentSpec, budget: Budget, cust
         **_network(config, spec, budget),
         # A user's module may rely on the raw numbers. A board's are flags, of which the rare ones would become huge.
         normalize_observations=not custom and (spec.players == 1 or spec.simultaneous),
-        center_images=has_large_images(spec.observations) and not custom,
+        center_images=defaults.centers_images(spec, custom),
         normalize_rewards=not defaults.is_arcade(spec),
         learning_rate_schedule="linear" if has_end else "constant",
     )
