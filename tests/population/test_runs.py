@@ -26,7 +26,9 @@ from support import (
 
 import greenroom as gr
 from greenroom.cli.main import main
+from greenroom.envs.config import AtariConfig, EnvConfig
 from greenroom.envs.diagnostics import Catch
+from greenroom.envs.source import EnvSource
 from greenroom.population.config import PRESETS
 from greenroom.population.hyperparameters import Hyperparameters
 from greenroom.population.members import MemberGroup
@@ -199,6 +201,25 @@ def test_rounds_log_who_acted_and_online_rules_count_their_steps():
     assert float(rounds[-1]["share/worker_1"]) == acted.count("worker_1") / len(acted)
     assert float(rounds[-1]["recent_share/worker_1"]) == acted[-10:].count("worker_1") / 10
     assert summary("run")["selection_steps"] == 3 * 7 * (2 + 3 * (len(rounds) + 1))
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "given", "episodes_and_envs"),
+    [
+        ("ALE/Pong-v5", 10**5, {}, (1, 1)),
+        ("ALE/Pong-v5", 10**6, {}, (5, 5)),
+        ("ALE/Pong-v5", 10**7, {}, (10, 16)),
+        ("ALE/Pong-v5", 10**9, {}, (10, 16)),
+        ("ALE/Pong-v5", None, {}, (10, 16)),
+        ("ALE/Pong-v5", 10**5, {"round_episodes": 3}, (3, 1)),
+        ("ALE/Pong-v5", 10**5, {"scheme": "independent"}, (10, 16)),
+        ("CartPole-v1", 10**5, {}, (10, 1)),
+    ],
+)
+def test_a_short_run_on_atari_has_short_rounds(env, steps, given, episodes_and_envs):
+    config = gr.PopulationConfig(**{"scheme": "abps"} | given)
+    config, source = config.with_rounds(EnvSource.create(env, EnvConfig(), AtariConfig()), steps)
+    assert (config.round_episodes, source.num_envs) == episodes_and_envs
 
 
 def test_new_runs_scale_the_bonus_and_those_of_the_first_release_do_not():

@@ -45,7 +45,8 @@ class PopulationBackend(Backend):
         config = pool_file.with_size(cast(PopulationConfig, request.population).with_defaults())
         checks.check_request(request, config)
         stack.enter_context(seeding.isolated(self._seed("globals")))
-        source = request.env_source()
+        steps = _steps_per_replay(request.run.steps, config)
+        config, source = config.with_rounds(request.env_source(), steps)
         if request.run.actors:
             env = probing.probe(request, source, self._seed("env"))
         else:
@@ -55,7 +56,7 @@ class PopulationBackend(Backend):
         if env.spec.players > 1:
             raise InputError(f"A population is for tasks with one player, and this game has {env.spec.players}.")
 
-        budget = Budget(steps=_steps_per_replay(request.run.steps, config), num_envs=env.num_envs)
+        budget = Budget(steps=steps, num_envs=env.num_envs)
         spec = resolve(request, folder, source, env.spec, env.num_envs, budget)
         cluster = spec.cluster.for_budget(budget.horizon(env.spec), 1, env.num_envs)
         self.spec = dataclasses.replace(spec, cluster=cluster)

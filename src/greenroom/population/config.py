@@ -22,10 +22,15 @@ from greenroom.core.settings import (
     Settings,
     setting,
 )
+from greenroom.envs.source import EnvSource
 from greenroom.population.selection import Rule
 
 NAME = "population"
 DRAWN = ("architecture", "learning_rate", "epsilon_decay_steps")
+
+_ROUND_EPISODES = 10  # as published
+_LEAST_ROUNDS = 100  # that a budget should allow for, if the bandit is to find the best member
+_ATARI_GAME_STEPS = 2_000  # roughly, once a game is being learned
 
 _RuleName = Annotated[str, AfterValidator(lambda name: Rule.parse(name) and name)]
 _Weight = Annotated[Positive, Field(le=1)]
@@ -56,7 +61,7 @@ class PopulationConfig(Settings):
     pbt_percent_top: Fraction = setting("share of the pool that may be copied")
 
     select_policy_way: _RuleName = setting("ABPS: the rule that picks who acts", "bandit_ucb")
-    round_episodes: Count = setting("ABPS: episodes before the next pick", 10)
+    round_episodes: Count = setting("ABPS: episodes before the next pick")
     bandit_buffer_size: Count = setting("ABPS: rounds that the bandit remembers", 80)
     bandit_ucb_coeff: NonNegative = setting("ABPS: c in the bonus sqrt(c ln T / n)", 5.0)
     bandit_scale_bonus: bool = setting("ABPS: multiply that bonus by the standard deviation of the scores")
@@ -95,6 +100,18 @@ class PopulationConfig(Settings):
             raise InputError("pbt_percent_top is 0, so there is nobody to copy. Raise it, or set pbt_percent_low to 0.")
         return config
 
+    def with_rounds(self, env: EnvSource, steps: int | None) -> tuple["PopulationConfig", EnvSource]:
+        """Fills in the length of ABPS's rounds, for a budget of `steps`.
+
+        A round lasts at least one episode of every environment. Atari games are long, so a short run on one gets fewer
+        environments by default, and fewer episodes in a round.
+        """
+        if not (self.shares and env.game and steps):
+            return self.fill(round_episodes=_ROUND_EPISODES), env
+        games_per_round = max(1, steps // (_LEAST_ROUNDS * _ATARI_GAME_STEPS))
+        config = self.fill(round_episodes=min(games_per_round, _ROUND_EPISODES))
+        return config, dataclasses.replace(env, default_num_envs=min(games_per_round, env.default_num_envs))
+
     def sized(self, size: int) -> "PopulationConfig":
         """These settings for a population of `size` members."""
         if self.evolves and size < 2:
@@ -118,6 +135,7 @@ _ATARI: dict[str, Any] = NATURE_CONVOLUTIONS | {
     "eval_episodes": 1,
     "eval_num_envs": 10,
     "pbt_min_steps": 0,
+    "round_episodes": _ROUND_EPISODES,
     "bandit_scale_bonus": False,
     "hidden_sizes": (512,),
     "center_images": False,
