@@ -57,6 +57,14 @@ def test_a_pages_python_runs_and_leaves_a_policy(page, tmp_path):
     assert list(tmp_path.rglob("best.safetensors"))
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_python_and_its_commands_write_to_different_folders(page):
+    """A reader types both in one place."""
+    written_by_commands = re.findall(r"--(?:dir|out) (\S+)", blocks_of(page, "sh"))
+    python = blocks_of(page, "python")
+    assert [path for path in written_by_commands if f'"{path}"' in python and not Path(path).suffix] == []
+
+
 class Checked(BaseException):
     """Ends a command that is too heavy to run, once its settings have passed."""
 
