@@ -3,13 +3,14 @@
 `make figures`. A published curve is shown only where its protocol is that of ours.
 """
 
-from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import curve_files
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+
+from greenroom.runs.report.curve_files import read_curves
 
 DOCS = Path(__file__).parents[1] / "docs"
 PUBLISHED = Path(__file__).with_name("published.csv")
@@ -21,7 +22,8 @@ PANELS_IN_A_ROW = 2
 class Panel(NamedTuple):
     title: str
     ours: dict[str, str]  # from a label to the name of a file in benchmarks/curves
-    published: str | None = None  # a task in published.csv
+    task: str = ""  # its name in files that hold several
+    with_published: bool = False
     level: tuple[str, float] | None = None  # a return to compare with, and its label
     action_repeat: int = 1
 
@@ -29,47 +31,46 @@ class Panel(NamedTuple):
 FIGURES = {
     "atari-curves.png": [
         Panel("PongNoFrameskip-v4", {"PPO": "ppo-pong", "IMPALA": "impala-pong", "R2D2": "r2d2-pong"}),
-        Panel("ALE/Pong-v5, with sticky actions", {"DQN": "dqn-sticky-pong"}, published="Pong"),
+        Panel("ALE/Pong-v5, with sticky actions", {"DQN": "dqn-sticky-pong"}, task="Pong", with_published=True),
     ],
     "control-curves.png": [
         Panel("fly/walk_on_ball", {"SAC": "sac-fly"}, level=("standing still", 166.7), action_repeat=5),
         Panel("Pendulum-v1", {"SAC": "sac-pendulum", "DMPO": "dmpo-pendulum"}),
-        Panel("walker-walk", {"SAC": "sac-walker", "D4PG": "d4pg-walker", "TD3": "td3-walker"}, "walker-walk"),
-        Panel("cheetah-run", {"SAC": "sac-cheetah"}, published="cheetah-run"),
+        Panel(
+            "walker-walk",
+            {"SAC": "sac-walker", "D4PG": "d4pg-walker", "TD3": "td3-walker"},
+            task="walker-walk",
+            with_published=True,
+        ),
+        Panel("cheetah-run", {"SAC": "sac-cheetah"}, task="cheetah-run", with_published=True),
     ],
     "exploration-curves.png": [Panel("MultiRoom-N4-S5-v1", {"Agent57": "agent57-maze"})],
 }
 
 
-def lines_by(column, rows):
-    """For each value of a column, the steps and the returns of its rows."""
-    lines = defaultdict(lambda: ([], []))
-    for row in rows:
-        steps, returns = lines[row[column]]
-        steps.append(int(row["env_steps"]))
-        returns.append(float(row["return"]))
-    return lines
-
-
 def draw_ours(axes, panel):
     """A line for each seed."""
     for (label, name), colour in zip(panel.ours.items(), COLOURS, strict=False):
-        rows = curve_files.read_rows(curve_files.FOLDER / f"{name}.csv")
-        seeds = lines_by("seed", (row for row in rows if row["kind"] == "evaluation"))
-        for index, (steps, returns) in enumerate(seeds.values()):
-            simulator_steps = [panel.action_repeat * each for each in steps]
+        curves = read_curves(curve_files.FOLDER / f"{name}.csv")
+        evaluations = [curve for curve in curves if curve.description.kind == "evaluation"]
+        [curve] = [curve for curve in evaluations if curve.description.task.lower() in ("", panel.task.lower())]
+        for index, (steps, returns, *_) in enumerate(curve.points):
+            simulator_steps = panel.action_repeat * steps
             axes.plot(simulator_steps, returns, color=colour, linewidth=1.3, label=None if index else label)
 
 
-def draw_published(axes, task):
-    rows = [row for row in curve_files.read_rows(PUBLISHED) if row["task"] == task]
-    for (agent, (steps, returns)), grey in zip(lines_by("agent", rows).items(), GREYS, strict=False):
-        axes.plot(steps, returns, color=grey, linestyle=":", marker="o", markersize=4, label=f"{agent}, published")
+def draw_published(axes, panel):
+    curves = [curve for curve in read_curves(PUBLISHED) if curve.description.task == panel.task]
+    for curve, grey in zip(curves, GREYS, strict=False):
+        [(steps, returns, *_)] = curve.points
+        label = f"{curve.description.agent}, published"
+        axes.plot(steps, returns, color=grey, linestyle=":", marker="o", markersize=4, label=label)
 
 
 def draw_panel(axes, panel):
     draw_ours(axes, panel)
-    draw_published(axes, panel.published)
+    if panel.with_published:
+        draw_published(axes, panel)
     if panel.level:
         label, level = panel.level
         axes.axhline(level, color=GREYS[1], linestyle="--", linewidth=1, label=label)
