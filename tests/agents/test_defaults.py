@@ -154,8 +154,8 @@ def test_the_budget_leaves_a_papers_schedule_alone(name):
         ("ppo", "cleanrl-atari", {"center_images": False}),
         ("impala", "acme-atari", {"center_images": False}),
         ("agent57", "atari", {"max_beta": 0.3, "relative_beta": False}),
-        ("amago", "paper", {"shift": 0}),
-        ("amago", "atari", {"shift": 4}),
+        ("amago", "paper", {"shift": 0, "cnn": "nature", "position_embedding": "fixed", "n_step": 1}),
+        ("amago", "atari", {"shift": 4, "cnn": "impala", "max_seq_len": 80, "learning_rate": 1e-4}),
     ],
 )
 def test_no_default_replaces_a_published_value(name, preset, published):
@@ -178,10 +178,20 @@ def test_agent57_scales_itself_to_a_small_task_unless_a_preset_is_given(steps, s
     assert (published.relative_beta, published.normalize_observations, published.max_beta) == (False, False, 0.3)
 
 
+@pytest.mark.parametrize(
+    ("task", "preset", "cnn"),
+    [("atari", None, "sprites"), ("control from pixels", None, "nature"), ("small images", "paper", "small")],
+)
+def test_amagos_cnn_follows_the_images(task, preset, cnn):
+    assert build("amago", task, 1e5, preset=preset).config.cnn == cnn
+
+
 def test_an_actor_keeps_the_shapes_that_its_earlier_checkpoints_have():
     dmpo = gr.DMPO(SPECS["control"], steps=10_000).config
     assert (dmpo.n_step, dmpo.hidden_sizes, dmpo.critic_sizes) == (5, (256, 256), (256, 256))
     assert not gr.Agent57(SPECS["vectors"]).config.normalize_observations
     assert not gr.PPO(SPECS["atari"]).config.center_images
     assert not gr.IMPALA(SPECS["atari"]).config.center_images
+    amago = gr.AMAGO(SPECS["atari"]).config
+    assert (amago.cnn, amago.position_embedding, amago.max_seq_len) == ("nature", "fixed", 32)
     assert gr.DMPO(SPECS["control"], n_step=3).config.n_step == 3

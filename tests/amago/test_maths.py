@@ -17,6 +17,7 @@ from greenroom.core.rows import Batch, Rows
 from greenroom.core.specs import ImageLayout, environment_spec
 from greenroom.losses import two_hot
 from greenroom.networks.augmentation import random_shift
+from greenroom.networks.backgrounds import Backgrounds
 from greenroom.networks.distributions import Categorical, SquashedGaussian
 from greenroom.networks.moments import PopArt, Standardizer
 from greenroom.networks.torsos import leaky_cnn
@@ -114,6 +115,22 @@ def test_the_cnns_have_their_published_sizes():
     nature = leaky_cnn("nature", layout)
     assert (nature(image).numel(), leaky_cnn("impala", layout)(image).numel()) == (3136, 2592)
     assert nature[0].weight.count_nonzero() == nature[0].weight[:, :, 4, 4].count_nonzero() == 32 * 3
+
+
+def test_each_game_loses_its_own_background():
+    backgrounds = Backgrounds(ImageLayout(1, 20, 20, False))
+    empty = torch.tensor([-1.0, 0.25]).view(2, 1, 1, 1).repeat(1, 1, 20, 20)  # a black game and a grey one
+    ball = torch.zeros(1, 20, 20)
+    ball[:, 8, 8] = 0.5
+    backgrounds.take_in(torch.cat([empty, empty + ball]))
+    assert backgrounds.counts[:3].tolist() == [2, 2, 0]
+    torch.testing.assert_close(backgrounds(empty + ball), ball.expand(2, -1, -1, -1))  # less its mean, times 2
+
+
+def test_games_beyond_the_sixteenth_share_the_nearest_background():
+    backgrounds = Backgrounds(ImageLayout(1, 1, 1, False))
+    backgrounds.take_in(torch.arange(17.0).view(17, 1, 1, 1))
+    assert backgrounds.means.flatten().tolist() == [*range(15), 15.5]
 
 
 def test_each_frame_shifts_on_its_own_and_repeats_its_edge():

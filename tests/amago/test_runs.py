@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from support import TINY_AGENTS, column, flags, slow, start_command, summary, table, train, wait_until
 
 import greenroom as gr
@@ -189,3 +190,12 @@ def test_the_acme_style_agent_learns_from_disk_and_saves_its_state():
     gr.EnvironmentLoop(env, twin).run(num_steps=20)
     assert twin.updates > agent.updates > 0
     assert list(Path("buffer/fifo").iterdir())
+
+
+def test_two_games_get_a_background_each():
+    """Most windows of so short a run begin with an episode, whose first frame stacks are partly blank."""
+    sizes = {"num_envs": 2, "max_seq_len": 8, "min_replay_size": 40, "eval_episodes": 0}
+    amago(["ALE/Pong-v5", "ALE/Boxing-v5"], steps=100, **sizes)
+    weights = load_file("run/snapshots/latest.safetensors")
+    [counts] = [value for name, value in weights.items() if name.endswith(".counts")]
+    assert np.count_nonzero(counts) == 2

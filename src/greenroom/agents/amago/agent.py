@@ -35,6 +35,7 @@ class AMAGOAgent:
         "exploration": "a function from (steps within the episode, env_steps) to epsilon",
     }
     default_num_envs: ClassVar[int] = 16
+    loop_defaults: ClassVar[Mapping[str, Any]] = {"cnn": None, "position_embedding": "fixed", "max_seq_len": 32}
     enumerates_actions: ClassVar[bool] = True
     default_storage: ClassVar[str] = "disk"
     not_in_snapshots: ClassVar[str] = "critics"

@@ -1,5 +1,6 @@
 """AMAGO's settings, its presets, and the defaults that follow from the environment and the budget."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,7 +24,9 @@ class AMAGOConfig(LearnerSettings):
 
     hidden_sizes: Counts = setting("hidden widths of the encoder of vectors", architecture=True)
     token_size: Count = setting("numbers that each step is encoded in", architecture=True)
-    cnn: Literal["nature", "impala", "small"] = setting("the encoder of images", architecture=True)
+    cnn: Literal["nature", "impala", "small", "sprites"] | None = setting(
+        "the encoder of images; none is nature, or small for images that are too small for it", architecture=True
+    )
     shift: Natural = setting("in training, images move by up to this many pixels (DrQv2)")
     standardize: bool = setting("scale vectors by their running mean and deviation", architecture=True)
     observe_reward: bool = setting("the network reads the last reward", architecture=True)
@@ -68,6 +71,9 @@ class AMAGOConfig(LearnerSettings):
 
 _PAPER: dict[str, Any] = {
     "max_seq_len": 80,
+    "cnn": None,
+    "position_embedding": "fixed",
+    "n_step": 1,
     "batch_size": 24,
     "samples_per_insert": 2,
     "hidden_sizes": (512, 512),
@@ -105,6 +111,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 _COMMON: dict[str, Any] = {
     "agent_type": "agent",
     "max_seq_len": 32,
+    "cnn": None,
     "standardize": True,
     "observe_reward": True,
     "observe_action": True,
@@ -158,6 +165,16 @@ _IMAGES: dict[str, Any] = {
     "batch_size": 8,
     "samples_per_insert": 0.25,
 }
+# A ball is a few pixels. Shifts of the scenery would hide it, and so would fixed codes of a position in a long game.
+_ARCADE: dict[str, Any] = _IMAGES | {
+    "cnn": "sprites",
+    "shift": 0,
+    "position_embedding": "rotary",
+    "max_seq_len": 16,
+    "samples_per_insert": 0.5,
+    "n_step": 5,
+    "learning_rate": 5e-4,
+}
 _COEFFICIENTS: dict[str, dict[str, Any]] = {
     "agent": {"online_coeff": 1, "offline_coeff": 0.1},
     "multitask": {"online_coeff": 0, "offline_coeff": 1},
@@ -172,17 +189,23 @@ def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) ->
         spec: The environment's.
         budget: The run's steps, environments and demonstrations.
     """
-    recipe = _IMAGES if has_large_images(spec.observations) else _SMALL_INPUTS
-    config = config.fill(**_COMMON | recipe)
+    config = config.fill(**_COMMON | _recipe(spec))
+    if config.cnn is None:
+        config = dataclasses.replace(config, cnn="nature" if defaults.smallest_image_side(spec) >= 36 else "small")
     config = config.fill(
         **_COEFFICIENTS[config.agent_type],
         **defaults.replay_sizes(config, spec, budget),
-        cnn="nature" if defaults.smallest_image_side(spec) >= 36 else "small",
         epsilon_decay_steps=budget.horizon(spec) // 4,
         eval_sampling=defaults.is_arcade(spec),
     )
     _check(config)
     return config
+
+
+def _recipe(spec: EnvironmentSpec) -> dict[str, Any]:
+    if not has_large_images(spec.observations):
+        return _SMALL_INPUTS
+    return _ARCADE if defaults.is_arcade(spec) else _IMAGES
 
 
 def _check(config: AMAGOConfig) -> None:

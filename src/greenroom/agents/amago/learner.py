@@ -30,6 +30,7 @@ from greenroom.networks.moments import PopArt
 from greenroom.replay import POSITION
 
 _BASELINE_SAMPLES = 3
+_BACKGROUND_UPDATES = 100  # whose batches the backgrounds are measured on: enough to have met every game
 
 
 def cloning_weights(advantage: Tensor, kind: str | None) -> Tensor:
@@ -267,7 +268,16 @@ class AMAGOLearner(BaseLearner):
         return (gaps * differs).mean(0)
 
     def minibatches(self, batches: Batch) -> Iterator[Batch]:
+        if self.config.cnn == "sprites" and self.updates < _BACKGROUND_UPDATES:
+            self._update_backgrounds(batches)
         yield trim_padding(batches)
+
+    def _update_backgrounds(self, batch: Batch) -> None:
+        """Takes each window's last row. The frame stacks at an episode's start are partly blank."""
+        windows = torch.arange(len(batch.valid), device=batch.valid.device)
+        last_rows = batch.valid.sum(1) - 1
+        observation = nest.apply(lambda leaf: leaf[windows, last_rows], batch.observation)
+        self.network.timesteps.update_backgrounds(self.ranks.concatenate(observation))
 
     def seeded(self) -> AbstractContextManager[None]:
         """Seeds the device's own generator, since dropout takes no other."""

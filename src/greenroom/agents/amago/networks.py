@@ -16,6 +16,7 @@ from greenroom.core.nest import Nest
 from greenroom.core.specs import EnvironmentSpec, count_actions, image_layout, is_continuous
 from greenroom.losses.two_hot import symlog
 from greenroom.networks.augmentation import random_shift
+from greenroom.networks.backgrounds import Backgrounds
 from greenroom.networks.compute import Compute
 from greenroom.networks.custom import as_module, probe
 from greenroom.networks.distributions import Categorical, Distribution, SquashedGaussian
@@ -129,6 +130,7 @@ class TimestepEncoder(nn.Module):
         self.torso = None if torso is None else as_module(torso, spec, "torso")
         self.cnns = nn.ModuleList()
         if self.torso is None:
+            assert config.cnn is not None
             self.cnns.extend(leaky_cnn(config.cnn, layout) for layout in self._layouts if layout)
         else:
             probe(self.torso, self.inputs, "torso")
@@ -177,6 +179,14 @@ class TimestepEncoder(nn.Module):
             _, vector = self._encode(observation, action, reward)
             self.scale.update(vector, valid.flatten())
 
+    def update_backgrounds(self, observation: Nest) -> None:
+        """Shows these observations [B, ...] to the CNNs that subtract backgrounds."""
+        images = self._images(self.inputs.forward(observation))
+        for cnn, image in zip(self.cnns, images, strict=False):  # beside a user's torso there are no CNNs
+            for layer in cnn.children():
+                if isinstance(layer, Backgrounds):
+                    layer.take_in(image)
+
     def _encode(self, observation: Nest, action: Tensor, reward: Tensor) -> tuple[Nest, Tensor]:
         """Each of the B * T rows' encoded observation and its vector, with zeros for what is not to be observed."""
         config = self._config
@@ -197,10 +207,15 @@ class TimestepEncoder(nn.Module):
     def _torso_features(self, encoded: Nest) -> Tensor:
         if self.torso is not None:
             return self.torso(nest.apply(torch.clone, encoded)).flatten(1)
-        images = [leaf for leaf, layout in zip(nest.leaves(encoded), self._layouts, strict=True) if layout]
+        images = self._images(encoded)
         with torch.autocast(images[0].device.type, torch.bfloat16, enabled=self._bfloat16):
-            maps = [cnn(image.mul(255 / 128).sub_(1)) for cnn, image in zip(self.cnns, images, strict=True)]
+            maps = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
         return torch.cat([flatten_image(feature_map) for feature_map in maps], 1).float()
+
+    def _images(self, encoded: Nest) -> list[Tensor]:
+        """Each CNN's input, with pixels from -1 to 1."""
+        images = [leaf for leaf, layout in zip(nest.leaves(encoded), self._layouts, strict=True) if layout]
+        return [image.mul(255 / 128).sub_(1) for image in images]
 
     def _shift_images(self, encoded: Nest, size: int, length: int) -> Nest:
         """Shifts the images of three quarters of the `size` windows, and of at least one."""
