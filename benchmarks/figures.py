@@ -30,8 +30,13 @@ class Panel(NamedTuple):
 
 FIGURES = {
     "atari-curves.png": [
-        Panel("PongNoFrameskip-v4", {"PPO": "ppo-pong", "IMPALA": "impala-pong", "R2D2": "r2d2-pong"}),
+        Panel(
+            "PongNoFrameskip-v4",
+            {"PPO": "ppo-pong", "IMPALA": "impala-pong", "R2D2": "r2d2-pong", "Agent57": "agent57-pong"},
+        ),
         Panel("ALE/Pong-v5, with sticky actions", {"DQN": "dqn-sticky-pong"}, task="Pong", with_published=True),
+        Panel("Boxing, one of two games", {"AMAGO": "amago-two-games"}, task="boxing", level=("random", 0.1)),
+        Panel("Breakout, the other", {"AMAGO": "amago-two-games"}, task="breakout", level=("random", 1.7)),
     ],
     "control-curves.png": [
         Panel("fly/walk_on_ball", {"SAC": "sac-fly"}, level=("standing still", 166.7), action_repeat=5),
@@ -45,6 +50,9 @@ FIGURES = {
         Panel("cheetah-run", {"SAC": "sac-cheetah"}, task="cheetah-run", with_published=True),
     ],
     "exploration-curves.png": [Panel("MultiRoom-N4-S5-v1", {"Agent57": "agent57-maze"})],
+    "population-curves.png": [
+        Panel("The best of four on PongNoFrameskip-v4", {"ABPS": "abps-pong", "Independent": "independent-pong"})
+    ],
 }
 
 

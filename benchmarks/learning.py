@@ -91,6 +91,7 @@ TASKS = {
     "d4pg-walker": Task(f"d4pg --env dm_control/walker-walk --steps 250000 {CONTROL}", seeds=1, fresh_episodes=10),
     "td3-walker": Task(f"td3 --env dm_control/walker-walk --steps 250000 {CONTROL}", seeds=1, fresh_episodes=10),
     "agent57-maze": Task(f"agent57 {MAZE}", seeds=3),
+    "agent57-unlock": Task(f"agent57 --env minigrid:MiniGrid-Unlock-v0 {SPARSE}", seeds=1),
     "agent57-lava": Task(f"agent57 {LAVA}", seeds=1),
     "agent57-key-corridor": Task(f"agent57 {KEY_CORRIDOR}", seeds=1),
     "agent57-door-key": Task(f"agent57 {DOOR_KEY}", seeds=1),
@@ -117,6 +118,7 @@ TASKS = {
 }
 # These take from half an hour to hours each, so they run only when they are named.
 PONG = "--env PongNoFrameskip-v4 --steps 2e6"
+FOUR_ON_PONG = "population --size 4 --env PongNoFrameskip-v4"  # a seed draws the same members under every scheme
 FLY = "--env fly/walk_on_ball --action-repeat 5 --discount 0.95 --num-envs 4 --steps 600000"
 FLY_EVALUATION = "--eval-every 5000 --eval-episodes 1"  # every episode starts alike
 LONG_TASKS = {
@@ -130,6 +132,9 @@ LONG_TASKS = {
     "impala-pong": Task(f"impala {PONG} --stop-at 15", seeds=1, fresh_episodes=16),
     "r2d2-pong": Task(f"r2d2 {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
     "agent57-pong": Task(f"agent57 {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
+    "amago-two-games": Task("amago --env ALE/Boxing-v5 ALE/Breakout-v5 --steps 400000", seeds=1, fresh_episodes=32),
+    "abps-pong": Task(f"{FOUR_ON_PONG} --scheme abps --steps 100000", seeds=1, fresh_episodes=16),
+    "independent-pong": Task(f"{FOUR_ON_PONG} --scheme independent --steps 400000", seeds=1, fresh_episodes=16),
     "sac-fly": Task(
         f"sac {FLY} --samples-per-insert 128 --policy-update-period 2 --stop-at 600 {FLY_EVALUATION}",
         seeds=1,
