@@ -180,10 +180,34 @@ def test_agent57_scales_itself_to_a_small_task_unless_a_preset_is_given(steps, s
 
 @pytest.mark.parametrize(
     ("task", "preset", "cnn"),
-    [("atari", None, "sprites"), ("control from pixels", None, "nature"), ("small images", "paper", "small")],
+    [("atari", None, "narrow"), ("control from pixels", None, "nature"), ("small images", "paper", "small")],
 )
 def test_amagos_cnn_follows_the_images(task, preset, cnn):
     assert build("amago", task, 1e5, preset=preset).config.cnn == cnn
+
+
+@pytest.mark.parametrize(("steps", "discount"), [(1e5, 0.95), (1e7, 0.978), (1e9, 0.99)])
+def test_on_atari_amago_looks_further_ahead_in_a_longer_run(steps, discount):
+    config = build("amago", "atari", steps).config
+    assert (config.discount, config.subtract_backgrounds, config.dueling) == (discount, True, True)
+
+
+@pytest.mark.parametrize("given", [{"cnn": "nature"}, {"shift": 4}, {"subtract_backgrounds": False}])
+def test_amago_reads_whole_frames_if_it_is_told_how(given):
+    agent_type = find_agent("amago")
+    config = agent_type(SPECS["atari"], agent_type.config_type.pick(given), Budget(steps=10**5, num_envs=1), {}).config
+    assert (config.subtract_backgrounds, config.dueling, config.cnn, config.shift) == (False, False, "nature", 4)
+
+
+def test_amago_refuses_to_subtract_backgrounds_from_shifted_frames():
+    with pytest.raises(gr.InputError, match="Give shift=0"):
+        gr.AMAGO(SPECS["atari"], subtract_backgrounds=True, shift=4)
+
+
+@pytest.mark.parametrize(("actions", "preset", "matched"), [(12, None, False), (13, None, True), (59, "fly", False)])
+def test_dmpo_matches_moments_where_actions_have_more_dimensions_than_it_has_samples(actions, preset, matched):
+    spec = environment_spec(VECTOR, specs.BoundedArray((actions,), np.float32, -1, 1))
+    assert gr.DMPO(spec, preset=preset).config.match_moments == matched
 
 
 def test_an_actor_keeps_the_shapes_that_its_earlier_checkpoints_have():

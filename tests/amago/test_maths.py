@@ -18,6 +18,7 @@ from greenroom.core.specs import ImageLayout, environment_spec
 from greenroom.losses import two_hot
 from greenroom.networks.augmentation import random_shift
 from greenroom.networks.backgrounds import Backgrounds
+from greenroom.networks.critics import CriticEnsemble
 from greenroom.networks.distributions import Categorical, SquashedGaussian
 from greenroom.networks.moments import PopArt, Standardizer
 from greenroom.networks.torsos import leaky_cnn
@@ -125,6 +126,18 @@ def test_each_game_loses_its_own_background():
     backgrounds.take_in(torch.cat([empty, empty + ball]))
     assert backgrounds.counts[:3].tolist() == [2, 2, 0]
     torch.testing.assert_close(backgrounds(empty + ball), ball.expand(2, -1, -1, -1))  # less its mean, times 2
+
+
+def test_a_dueling_table_is_a_value_plus_centred_advantages_which_start_at_0():
+    discounts = torch.tensor([0.9, 0.99])
+    critics = CriticEnsemble(4, 3, (8,), num_critics=1, discounts=discounts, continuous=False, dueling=True)
+    state, each_action = torch.randn(1, 4), torch.eye(3).view(3, 1, 1, 3).expand(-1, 1, 2, -1)
+    values = critics(state, each_action)[0, :, 0]  # [A, G]
+    assert (values == values[0]).all()
+
+    critics.weights[-1].detach().zero_()
+    critics.biases[-1].detach().copy_(torch.tensor([10.0, 1, 2, 6, 20, 0, 0, 3]))
+    assert critics(state, each_action)[0, :, 0].T.tolist() == [[8, 9, 13], [19, 19, 22]]
 
 
 def test_games_beyond_the_sixteenth_share_the_nearest_background():

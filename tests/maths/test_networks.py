@@ -120,17 +120,20 @@ def test_idle_moments_reach_zero_without_becoming_denormal():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_a_dense_layer_on_onednn_has_pytorchs_outputs_and_gradients(monkeypatch):
+@pytest.mark.parametrize("layer", [matmul.linear, matmul.rectified_linear])
+def test_a_dense_layer_on_onednn_has_pytorchs_outputs_and_gradients(layer, monkeypatch):
     monkeypatch.setattr(matmul, "_LEAST_PRODUCTS", 0)
     given = [torch.randn(shape, requires_grad=True) for shape in ((70, 130), (150, 130), (150,))]
     results, slope = [], torch.randn(70, 150)
     for onednn in (False, True):
         monkeypatch.setattr(matmul, "prefers_onednn", lambda onednn=onednn: onednn)
-        output = matmul.rectified_linear(*given)
-        assert ("Rectified" in output.grad_fn.name()) == onednn
+        output = layer(*given)
+        assert ("OneDNN" in output.grad_fn.name()) == onednn
         with torch.no_grad():
-            plain = matmul.rectified_linear(*given)
-        results.append([output, plain, *torch.autograd.grad(output, given, slope)])
+            plain = layer(*given)
+        gradients = torch.autograd.grad(output, given, slope, create_graph=True)
+        (of_penalty,) = torch.autograd.grad(gradients[0].square().mean(), given[1])  # as in a gradient penalty
+        results.append([output, plain, *gradients, of_penalty])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

@@ -215,10 +215,10 @@ CASES = {
     "sac": ("sac", Sampled(MIXED, FORCES), {"hidden_sizes": (8, 8)}, (), None),
     "td3": ("td3", Sampled(VECTOR, spaces.Box(-3, 1, (2, 2))), {"network_type": "relu"}, (), None),
     "transformer": ("amago", Sampled(MIXED), {"memory_size": 16}, ("cache", *IN_CONTEXT), None),
-    "sprites": (
+    "backgrounds": (
         "amago",
         Sampled(spaces.Box(0, 255, (36, 36, 3), np.uint8)),
-        {"cnn": "sprites", "position_embedding": "rotary", "memory_size": 16},
+        {"subtract_backgrounds": True, "cnn": "narrow", "position_embedding": "rotary", "memory_size": 16},
         ("cache", *IN_CONTEXT),
         None,
     ),
@@ -249,7 +249,7 @@ CASES = {
 @pytest.mark.parametrize(
     ("agent", "env", "settings", "memory", "noise"),
     [
-        slow(*case) if name in ("rnn", "ff", "mamba", "transformer", "sprites", "td3", "ppo masked") else case
+        slow(*case) if name in ("rnn", "ff", "mamba", "transformer", "backgrounds", "td3", "ppo masked") else case
         for name, case in CASES.items()
     ],
     ids=CASES,

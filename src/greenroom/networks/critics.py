@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from greenroom.networks.heads import truncated_normal_linear
-from greenroom.networks.matmul import linear
+from greenroom.networks.matmul import linear, prefers_onednn
 from greenroom.networks.torsos import LayerNormMLP
 
 _CHUNK_NUMBERS = 2**19  # a layer's output for this many stays in a CPU's cache until the next layer reads it
@@ -46,12 +46,13 @@ class Critic(nn.Module):
         The features go through the first layer once, not N times.
         """
         first = self.body.first
-        from_features = F.linear(features, first.weight[:, : self._features], first.bias)
+        from_features = linear(features, first.weight[:, : self._features].contiguous(), first.bias)
         action_weight = first.weight[:, self._features :].contiguous()
 
         def first_layer(some_actions: Tensor) -> Tensor:
-            summed = F.linear(some_actions, action_weight).add_(from_features)
-            return self.body.norm.forward(summed).tanh_().flatten(0, -2)
+            from_actions = linear(some_actions.flatten(0, -2), action_weight)
+            summed = from_actions.unflatten(0, (-1, len(features))).add_(from_features)
+            return _tanh_(self.body.norm.forward(summed)).flatten(0, 1)
 
         layers = self._hidden_layers(anchor=first_layer(actions[0]) if self._bfloat16 else None)
         chunk_size = len(actions)
@@ -87,6 +88,13 @@ def _linear_near_anchor(anchor: Tensor, anchor_output: Tensor, weight: Tensor, i
     """
     differences = inputs.unflatten(0, (-1, len(anchor))).sub_(anchor).bfloat16()
     return F.linear(differences, weight).float().add_(anchor_output).flatten(0, 1)
+
+
+def _tanh_(values: Tensor) -> Tensor:
+    if not (values.is_cpu and prefers_onednn()):
+        return values.tanh_()
+    # tanh(x) is 2 * sigmoid(2x) - 1. Its own kernel is MKL's, which is several times slower on these processors.
+    return values.mul_(2).sigmoid_().mul_(2).sub_(1)
 
 
 def _elu_(values: Tensor) -> Tensor:
@@ -125,6 +133,7 @@ class CriticEnsemble(nn.Module):
         discounts: [G].
         continuous: Whether actions are.
         num_bins: If given, each value is this many logits, along a further axis.
+        dueling: Whether a table is a state's value plus each action's advantage (Wang et al. 2016).
     """
 
     horizons: Tensor
@@ -139,14 +148,17 @@ class CriticEnsemble(nn.Module):
         discounts: Tensor,
         continuous: bool,
         num_bins: int | None = None,
+        dueling: bool = False,
     ) -> None:
         super().__init__()
         self._features = features
         self._continuous = continuous
         self._value_shape = () if num_bins is None else (num_bins,)
         self._tabular = not continuous and num_bins is None
+        self._dueling = dueling and self._tabular
         if self._tabular:
-            inputs, outputs = features, len(discounts) * actions
+            columns = 1 + actions if self._dueling else actions
+            inputs, outputs = features, len(discounts) * columns
         else:
             inputs, outputs = features + actions + 1, num_bins or 1
         self.weights = nn.ParameterList()
@@ -154,6 +166,9 @@ class CriticEnsemble(nn.Module):
         for before, after in itertools.pairwise((inputs, *sizes, outputs)):
             self.weights.append(torch.empty(num_critics, before, after).uniform_(-1, 1) / before**0.5)
             self.biases.append(torch.empty(num_critics, 1, after).uniform_(-1, 1) / before**0.5)
+        if self._dueling:  # all actions start equal, so the actor does not settle on the critics' first noise
+            for parameter in (self.weights[-1], self.biases[-1]):
+                parameter.detach().unflatten(2, (len(discounts), -1))[..., 1:] = 0
         if not self._tabular:
             # As one small input among the state's many, the action would be ignored until the policy had settled.
             active_inputs = actions if continuous else 1
@@ -174,7 +189,10 @@ class CriticEnsemble(nn.Module):
             hidden = torch.baddbmm(bias, F.leaky_relu_(hidden), weight)
         if not self._tabular:
             return hidden.view(count, *action.shape[:-1], *self._value_shape)
-        table = hidden.view(count, *[1] * (action.ndim - 3), *action.shape[-3:])
+        table = hidden.view(count, *[1] * (action.ndim - 3), *action.shape[-3:-1], -1)
+        if self._dueling:
+            value, advantages = table[..., :1], table[..., 1:]
+            table = value + advantages - advantages.mean(-1, keepdim=True)
         return (table * action).sum(-1)
 
     def _add_action(self, from_state: Tensor, action: Tensor, weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 # Below this, oneDNN's longer call costs more than it saves. Zen 5 is known by an instruction that Zen 4 lacks.
 _LEAST_PRODUCTS = 2**20 if torch.cpu.get_capabilities().get("avx512_vp2intersect") else 2**23
+_MANY_ROWS = 256
 
 
 @functools.cache
@@ -41,34 +42,45 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, ac
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A dense layer in the faster library: [B, I] -> [B, O], without a gradient."""
-    if suits_onednn(inputs, weight):
-        return onednn_linear(inputs, weight, bias)
-    if inputs.is_cpu and inputs.dtype == torch.float32:  # MKL is faster when it need not add to what is there
-        return F.linear(inputs, weight).add_(bias)
-    return F.linear(inputs, weight, bias)
+class _OneDNNLinear(torch.autograd.Function):
+    """`onednn_linear` with a gradient, which can be differentiated in turn. Its activation is "none" or "relu"."""
 
-
-class _RectifiedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        outputs = onednn_linear(inputs, weight, bias, "relu")
-        context.save_for_backward(inputs, weight, outputs)
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+        outputs = onednn_linear(inputs, weight, bias, activation)
+        context.save_for_backward(inputs, weight, outputs if activation == "relu" else None)
         return outputs
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        inputs, weight, outputs = context.saved_tensors
-        gradient = torch.ops.aten.threshold_backward.default(gradients[0], outputs, 0)
-        of_inputs = onednn_linear(gradient, weight.t()) if context.needs_input_grad[0] else None
-        return of_inputs, onednn_linear(gradient.t(), inputs.t()), gradient.sum(0)
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, rectified = context.saved_tensors
+        gradient = gradients[0]
+        if rectified is not None:
+            gradient = torch.ops.aten.threshold_backward.default(gradient, rectified, 0)
+        for_inputs, for_weight, for_bias, _ = context.needs_input_grad
+        of_inputs = _in_onednn(gradient, weight.t()) if for_inputs else None
+        of_weight = _in_onednn(gradient.t(), inputs.t()) if for_weight else None
+        of_bias = gradient.sum(0) if for_bias else None
+        return of_inputs, of_weight, of_bias, None
+
+
+def _in_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    if torch.is_grad_enabled():
+        return _OneDNNLinear.apply(inputs, weight, bias, activation)
+    return onednn_linear(inputs, weight, bias, activation)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A dense layer in the faster library: [B, I] -> [B, O]."""
+    if suits_onednn(inputs, weight) and not torch.is_autocast_enabled("cpu"):
+        return _in_onednn(inputs, weight, bias)
+    if bias is not None and inputs.is_cpu and not torch.is_grad_enabled() and len(inputs) >= _MANY_ROWS:
+        return F.linear(inputs, weight).add_(bias)  # MKL is faster when it need not add to what is there
+    return F.linear(inputs, weight, bias)
 
 
 def rectified_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A dense layer and its ReLU: [B, I] -> [B, O]."""
-    if not suits_onednn(inputs, weight) or torch.is_autocast_enabled("cpu"):
-        return F.linear(inputs, weight, bias).relu_()
-    if torch.is_grad_enabled() and (weight.requires_grad or inputs.requires_grad):
-        return _RectifiedLinear.apply(inputs, weight, bias)
-    return onednn_linear(inputs, weight, bias, "relu")
+    if suits_onednn(inputs, weight) and not torch.is_autocast_enabled("cpu"):
+        return _in_onednn(inputs, weight, bias, "relu")
+    return F.linear(inputs, weight, bias).relu_()

@@ -12,17 +12,17 @@ from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.nest import Nest
 from greenroom.core.specs import EnvironmentSpec, ImageLayout, image_layout
-from greenroom.networks.backgrounds import Backgrounds
 from greenroom.networks.compute import Compute
 from greenroom.networks.custom import probe
 from greenroom.networks.inputs import Inputs
+from greenroom.networks.matmul import linear
 
 Convolutions = Sequence[tuple[int, int, int]]  # filters, kernel and stride of each layer
 
 _NATURE_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _NATURE_LEAST_SIDE = 36
 _SMALL_CONVOLUTIONS = ((16, 3, 1),)
-_SPRITE_CONVOLUTIONS = ((16, 8, 4), (32, 4, 2))
+_NARROW_CONVOLUTIONS = ((16, 8, 4), (32, 4, 2))
 _IMPALA_CHANNELS = (16, 32, 32)
 
 
@@ -128,9 +128,10 @@ class LayerNormMLP(nn.Module):
         self.rest = nn.ModuleList(layers[1:])
 
     def forward(self, features: Tensor) -> Tensor:
-        features = self.norm.forward(self.first.forward(features)).tanh()
+        features = linear(features, self.first.weight, self.first.bias)
+        features = self.norm.forward(features).tanh()
         for layer in self.rest:
-            features = F.elu(layer.forward(features))
+            features = F.elu(linear(features, *layer.parameters()))
         return features
 
 
@@ -193,10 +194,10 @@ def leaky_cnn(kind: str, layout: ImageLayout) -> nn.Sequential:
     """AMAGO's variants of these convolutions, with leaky ReLUs. The output is a feature map [B, C, H, W].
 
     Args:
-        kind: "nature", "impala", "small" or "sprites".
+        kind: "nature", "impala", "narrow" or "small".
         layout: The image's.
     """
-    least_side = {"nature": _NATURE_LEAST_SIDE, "impala": 15, "small": 3, "sprites": 20}[kind]
+    least_side = {"nature": _NATURE_LEAST_SIDE, "impala": 15, "small": 3, "narrow": 20}[kind]
     if min(layout.height, layout.width) < least_side:
         raise InputError(f"An image of {layout.height}x{layout.width} is too small for cnn={kind}. Use small.")
     layers = nn.Sequential()
@@ -205,10 +206,8 @@ def leaky_cnn(kind: str, layout: ImageLayout) -> nn.Sequential:
             layers.extend([nn.Conv2d(before, channels, 3, padding=1), nn.MaxPool2d(3, 2)])
             layers.extend([_LeakyResidualBlock(channels), _LeakyResidualBlock(channels)])
         return layers
-    if kind == "sprites":
-        layers.append(Backgrounds(layout))
     make_layer = _delta_orthogonal_convolution if kind == "nature" else nn.Conv2d
-    convolutions = {"nature": _NATURE_CONVOLUTIONS, "small": _SMALL_CONVOLUTIONS, "sprites": _SPRITE_CONVOLUTIONS}
+    convolutions = {"nature": _NATURE_CONVOLUTIONS, "small": _SMALL_CONVOLUTIONS, "narrow": _NARROW_CONVOLUTIONS}
     channels = layout.channels
     for filters, kernel, stride in convolutions[kind]:
         layers.extend([make_layer(channels, filters, kernel, stride), nn.LeakyReLU(inplace=True)])

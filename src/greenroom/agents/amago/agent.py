@@ -35,7 +35,7 @@ class AMAGOAgent:
         "exploration": "a function from (steps within the episode, env_steps) to epsilon",
     }
     default_num_envs: ClassVar[int] = 16
-    loop_defaults: ClassVar[Mapping[str, Any]] = {"cnn": None, "position_embedding": "fixed", "max_seq_len": 32}
+    loop_defaults: ClassVar[Mapping[str, Any]] = {"subtract_backgrounds": False}
     enumerates_actions: ClassVar[bool] = True
     default_storage: ClassVar[str] = "disk"
     not_in_snapshots: ClassVar[str] = "critics"
@@ -48,7 +48,7 @@ class AMAGOAgent:
         if spec.players > 1:
             raise InputError(f"AMAGO is for tasks with one player, and this game has {spec.players}. Use r2d2.")
         self.spec = spec
-        self.config = with_defaults(config, spec, budget)
+        self.config = with_defaults(config, spec, budget, custom="torso" in parts)
         self.wide = _is_wide(self.config)
         self._parts = parts
         self._demonstrations = budget.demonstrations

@@ -1,6 +1,5 @@
 """AMAGO's settings, its presets, and the defaults that follow from the environment and the budget."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,9 +23,8 @@ class AMAGOConfig(LearnerSettings):
 
     hidden_sizes: Counts = setting("hidden widths of the encoder of vectors", architecture=True)
     token_size: Count = setting("numbers that each step is encoded in", architecture=True)
-    cnn: Literal["nature", "impala", "small", "sprites"] | None = setting(
-        "the encoder of images; none is nature, or small for images that are too small for it", architecture=True
-    )
+    cnn: Literal["nature", "impala", "narrow", "small"] = setting("the encoder of images", architecture=True)
+    subtract_backgrounds: bool = setting("it reads each frame less its game's mean frame", architecture=True)
     shift: Natural = setting("in training, images move by up to this many pixels (DrQv2)")
     standardize: bool = setting("scale vectors by their running mean and deviation", architecture=True)
     observe_reward: bool = setting("the network reads the last reward", architecture=True)
@@ -45,6 +43,7 @@ class AMAGOConfig(LearnerSettings):
     discount: Fraction = setting("gamma of the policy that acts")
     extra_discounts: Numbers = setting("further gammas, each with a policy and values of its own", architecture=True)
     num_critics: Count = setting("in the ensemble; each target draws two", architecture=True)
+    dueling: bool = setting("with discrete actions and no bins: a state's value plus advantages", architecture=True)
     num_bins: Count = setting("multitask: classes of a value", architecture=True)
     max_value: Positive = setting("multitask: the largest value, after the multiplier", architecture=True)
     n_step: Count = setting("rewards summed before bootstrapping")
@@ -71,7 +70,7 @@ class AMAGOConfig(LearnerSettings):
 
 _PAPER: dict[str, Any] = {
     "max_seq_len": 80,
-    "cnn": None,
+    "subtract_backgrounds": False,
     "position_embedding": "fixed",
     "n_step": 1,
     "batch_size": 24,
@@ -111,7 +110,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 _COMMON: dict[str, Any] = {
     "agent_type": "agent",
     "max_seq_len": 32,
-    "cnn": None,
     "standardize": True,
     "observe_reward": True,
     "observe_action": True,
@@ -125,6 +123,7 @@ _COMMON: dict[str, Any] = {
     "discount": 0.99,
     "extra_discounts": (0.9,),
     "num_critics": 4,
+    "dueling": False,
     "num_bins": 64,
     "max_value": 100_000,
     "n_step": 1,
@@ -165,36 +164,41 @@ _IMAGES: dict[str, Any] = {
     "batch_size": 8,
     "samples_per_insert": 0.25,
 }
-# A ball is a few pixels. Shifts of the scenery would hide it, and so would fixed codes of a position in a long game.
+# For frames without their backgrounds. What is left may be a ball of a few pixels, which fixed codes of a position in a
+# long game would hide. One action of many changes a return little, so each need not learn the state's value anew.
 _ARCADE: dict[str, Any] = _IMAGES | {
-    "cnn": "sprites",
+    "cnn": "narrow",
     "shift": 0,
     "position_embedding": "rotary",
     "max_seq_len": 16,
-    "samples_per_insert": 0.5,
+    "dueling": True,
     "n_step": 5,
     "learning_rate": 5e-4,
 }
+# Steps that the policy looks ahead. In a short run, a far horizon's errors would drown the differences between actions.
+_SHORT_HORIZON, _LONG_HORIZON = 20, 100
+_LONG_HORIZON_STEPS = 50_000_000
 _COEFFICIENTS: dict[str, dict[str, Any]] = {
     "agent": {"online_coeff": 1, "offline_coeff": 0.1},
     "multitask": {"online_coeff": 0, "offline_coeff": 1},
 }
 
 
-def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) -> AMAGOConfig:
+def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget, custom: bool = False) -> AMAGOConfig:
     """Fills in the settings that were left out, and refuses values that cannot work together.
 
     Args:
         config: The user's settings, on top of any preset.
         spec: The environment's.
         budget: The run's steps, environments and demonstrations.
+        custom: Whether a user's module reads the observations.
     """
-    config = config.fill(**_COMMON | _recipe(spec))
-    if config.cnn is None:
-        config = dataclasses.replace(config, cnn="nature" if defaults.smallest_image_side(spec) >= 36 else "small")
+    config = config.fill(subtract_backgrounds=not custom and _suits_subtraction(config, spec))
+    config = config.fill(**_COMMON | _recipe(config, spec, budget))
     config = config.fill(
         **_COEFFICIENTS[config.agent_type],
         **defaults.replay_sizes(config, spec, budget),
+        cnn="nature" if defaults.smallest_image_side(spec) >= 36 else "small",
         epsilon_decay_steps=budget.horizon(spec) // 4,
         eval_sampling=defaults.is_arcade(spec),
     )
@@ -202,13 +206,26 @@ def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) ->
     return config
 
 
-def _recipe(spec: EnvironmentSpec) -> dict[str, Any]:
+def _suits_subtraction(config: AMAGOConfig, spec: EnvironmentSpec) -> bool:
+    """Whether these are an arcade game's frames, and neither the user nor a saved run says how to read them."""
+    given = config.given()
+    is_chosen = "cnn" in given or given.get("shift", 0) > 0
+    return defaults.is_arcade(spec) and has_large_images(spec.observations) and not is_chosen
+
+
+def _recipe(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
     if not has_large_images(spec.observations):
         return _SMALL_INPUTS
-    return _ARCADE if defaults.is_arcade(spec) else _IMAGES
+    if not config.subtract_backgrounds:
+        return _IMAGES
+    steps = budget.horizon(spec)
+    horizon = defaults.interpolate(_SHORT_HORIZON, _LONG_HORIZON, steps=steps, published_steps=_LONG_HORIZON_STEPS)
+    return _ARCADE | {"discount": round(1 - 1 / horizon, 3)}
 
 
 def _check(config: AMAGOConfig) -> None:
+    if config.subtract_backgrounds and config.shift:
+        raise InputError("A shifted frame no longer lies on its background. Give shift=0 with subtract_backgrounds.")
     if max(config.discount, *config.extra_discounts, 0) >= 1:
         raise InputError("discount and each of extra_discounts must be below 1.")
     if config.traj_encoder == "transformer" and config.memory_size % (2 * config.attention_heads):

@@ -102,6 +102,7 @@ class AMAGOLearner(BaseLearner):
                 discounts=discounts,
                 continuous=network.continuous,
                 num_bins=config.num_bins if self._multitask else None,
+                dueling=config.dueling,
             ).to(compute.device)
         self.popart = PopArt(len(discounts)).to(compute.device)
         self.modules |= {"critics": self.critics, "scale": self.popart}
@@ -268,7 +269,7 @@ class AMAGOLearner(BaseLearner):
         return (gaps * differs).mean(0)
 
     def minibatches(self, batches: Batch) -> Iterator[Batch]:
-        if self.config.cnn == "sprites" and self.updates < _BACKGROUND_UPDATES:
+        if self.network.timesteps.backgrounds and self.updates < _BACKGROUND_UPDATES:
             self._update_backgrounds(batches)
         yield trim_padding(batches)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -129,9 +129,12 @@ class TimestepEncoder(nn.Module):
         self.inputs = Inputs(spec.observations, center_images=False)
         self.torso = None if torso is None else as_module(torso, spec, "torso")
         self.cnns = nn.ModuleList()
+        self.backgrounds = nn.ModuleList()  # one before each CNN, or none
         if self.torso is None:
-            assert config.cnn is not None
-            self.cnns.extend(leaky_cnn(config.cnn, layout) for layout in self._layouts if layout)
+            layouts = [layout for layout in self._layouts if layout]
+            self.cnns.extend(leaky_cnn(config.cnn, layout) for layout in layouts)
+            if config.subtract_backgrounds:
+                self.backgrounds.extend(Backgrounds(layout) for layout in layouts)
         else:
             probe(self.torso, self.inputs, "torso")
         self._has_torso = self.torso is not None or bool(self.cnns)
@@ -180,12 +183,10 @@ class TimestepEncoder(nn.Module):
             self.scale.update(vector, valid.flatten())
 
     def update_backgrounds(self, observation: Nest) -> None:
-        """Shows these observations [B, ...] to the CNNs that subtract backgrounds."""
+        """Adds these observations [B, ...] to the mean frames."""
         images = self._images(self.inputs.forward(observation))
-        for cnn, image in zip(self.cnns, images, strict=False):  # beside a user's torso there are no CNNs
-            for layer in cnn.children():
-                if isinstance(layer, Backgrounds):
-                    layer.take_in(image)
+        for backgrounds, image in zip(self.backgrounds, images, strict=True):
+            cast(Backgrounds, backgrounds).take_in(image)
 
     def _encode(self, observation: Nest, action: Tensor, reward: Tensor) -> tuple[Nest, Tensor]:
         """Each of the B * T rows' encoded observation and its vector, with zeros for what is not to be observed."""
@@ -208,6 +209,8 @@ class TimestepEncoder(nn.Module):
         if self.torso is not None:
             return self.torso(nest.apply(torch.clone, encoded)).flatten(1)
         images = self._images(encoded)
+        if self.backgrounds:
+            images = [backgrounds(image) for backgrounds, image in zip(self.backgrounds, images, strict=True)]
         with torch.autocast(images[0].device.type, torch.bfloat16, enabled=self._bfloat16):
             maps = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
         return torch.cat([flatten_image(feature_map) for feature_map in maps], 1).float()
