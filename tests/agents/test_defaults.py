@@ -186,17 +186,11 @@ def test_amagos_cnn_follows_the_images(task, preset, cnn):
     assert build("amago", task, 1e5, preset=preset).config.cnn == cnn
 
 
-@pytest.mark.parametrize(("steps", "discount"), [(1e5, 0.95), (1e7, 0.978), (1e9, 0.99)])
-def test_on_atari_amago_looks_further_ahead_in_a_longer_run(steps, discount):
-    config = build("amago", "atari", steps).config
-    assert (config.discount, config.subtract_backgrounds, config.dueling) == (discount, True, True)
-
-
 @pytest.mark.parametrize("given", [{"cnn": "nature"}, {"shift": 4}, {"subtract_backgrounds": False}])
 def test_amago_reads_whole_frames_if_it_is_told_how(given):
     agent_type = find_agent("amago")
     config = agent_type(SPECS["atari"], agent_type.config_type.pick(given), Budget(steps=10**5, num_envs=1), {}).config
-    assert (config.subtract_backgrounds, config.dueling, config.cnn, config.shift) == (False, False, "nature", 4)
+    assert (config.subtract_backgrounds, config.cnn, config.shift) == (False, "nature", 4)
 
 
 def test_amago_refuses_to_subtract_backgrounds_from_shifted_frames():

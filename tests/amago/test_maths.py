@@ -18,7 +18,6 @@ from greenroom.core.specs import ImageLayout, environment_spec
 from greenroom.losses import two_hot
 from greenroom.networks.augmentation import random_shift
 from greenroom.networks.backgrounds import Backgrounds
-from greenroom.networks.critics import CriticEnsemble
 from greenroom.networks.distributions import Categorical, SquashedGaussian
 from greenroom.networks.moments import PopArt, Standardizer
 from greenroom.networks.torsos import leaky_cnn
@@ -128,16 +127,25 @@ def test_each_game_loses_its_own_background():
     torch.testing.assert_close(backgrounds(empty + ball), ball.expand(2, -1, -1, -1))  # less its mean, times 2
 
 
-def test_a_dueling_table_is_a_value_plus_centred_advantages_which_start_at_0():
-    discounts = torch.tensor([0.9, 0.99])
-    critics = CriticEnsemble(4, 3, (8,), num_critics=1, discounts=discounts, continuous=False, dueling=True)
-    state, each_action = torch.randn(1, 4), torch.eye(3).view(3, 1, 1, 3).expand(-1, 1, 2, -1)
-    values = critics(state, each_action)[0, :, 0]  # [A, G]
-    assert (values == values[0]).all()
+def test_entropy_keeps_a_gradient_where_the_bounded_probabilities_have_none():
+    assert Categorical(torch.zeros(3), torch.tensor([True, True, False])).entropy().item() == pytest.approx(math.log(2))
+    logits = torch.tensor([8.0, 0.0, 0.0], requires_grad=True)
+    policy = Categorical(logits)
+    (of_probability,) = torch.autograd.grad(policy.probabilities[1], logits, retain_graph=True)
+    (of_entropy,) = torch.autograd.grad(policy.entropy(), logits)
+    assert of_probability.tolist() == [0, 0, 0]
+    assert of_entropy.sign().tolist() == [-1, 1, 1]
 
-    critics.weights[-1].detach().zero_()
-    critics.biases[-1].detach().copy_(torch.tensor([10.0, 1, 2, 6, 20, 0, 0, 3]))
-    assert critics(state, each_action)[0, :, 0].T.tolist() == [[8, 9, 13], [19, 19, 22]]
+
+def test_the_entropy_bonus_is_taken_from_the_loss():
+    results = []
+    for coefficient in (0, 0.5):
+        _, _, learner = build(entropy_coeff=coefficient)
+        results.append(learner.loss(batch_of([5, 3])))
+    plain, with_bonus = results
+    entropy = with_bonus.metrics["entropy"].item()
+    assert entropy == pytest.approx(math.log(3), abs=0.05)  # a new policy is almost uniform
+    assert with_bonus.loss.item() == pytest.approx(plain.loss.item() - 0.5 * entropy, rel=1e-5)
 
 
 def test_games_beyond_the_sixteenth_share_the_nearest_background():

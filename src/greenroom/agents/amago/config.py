@@ -43,7 +43,6 @@ class AMAGOConfig(LearnerSettings):
     discount: Fraction = setting("gamma of the policy that acts")
     extra_discounts: Numbers = setting("further gammas, each with a policy and values of its own", architecture=True)
     num_critics: Count = setting("in the ensemble; each target draws two", architecture=True)
-    dueling: bool = setting("with discrete actions and no bins: a state's value plus advantages", architecture=True)
     num_bins: Count = setting("multitask: classes of a value", architecture=True)
     max_value: Positive = setting("multitask: the largest value, after the multiplier", architecture=True)
     n_step: Count = setting("rewards summed before bootstrapping")
@@ -52,6 +51,7 @@ class AMAGOConfig(LearnerSettings):
     online_coeff: NonNegative = setting("weight of the actor's loss through the critics")
     offline_coeff: NonNegative = setting("weight of filtered cloning")
     cloning_filter: Literal["binary", "exp", "leaky_relu"] | None = setting("an action's weight, from its advantage")
+    entropy_coeff: NonNegative = setting("with discrete actions: weight of a bonus for the policy's entropy")
     critic_coeff: NonNegative = setting("weight of the critics' loss")
     gradient_accumulation: Count = setting("pieces that each batch is learned from in turn, to save memory")
     warmup_updates: Natural = setting("updates over which the learning rate rises from 0")
@@ -123,7 +123,6 @@ _COMMON: dict[str, Any] = {
     "discount": 0.99,
     "extra_discounts": (0.9,),
     "num_critics": 4,
-    "dueling": False,
     "num_bins": 64,
     "max_value": 100_000,
     "n_step": 1,
@@ -131,6 +130,7 @@ _COMMON: dict[str, Any] = {
     "reward_clip": None,
     "reward_multiplier": 10,
     "cloning_filter": "binary",
+    "entropy_coeff": 0,
     "critic_coeff": 10,
     "learning_rate": 3e-4,  # at 1e-3, attention can lose sight of an early cue before any reward depends on it
     "gradient_accumulation": 1,
@@ -165,19 +165,16 @@ _IMAGES: dict[str, Any] = {
     "samples_per_insert": 0.25,
 }
 # For frames without their backgrounds. What is left may be a ball of a few pixels, which fixed codes of a position in a
-# long game would hide. One action of many changes a return little, so each need not learn the state's value anew.
+# long game would hide.
 _ARCADE: dict[str, Any] = _IMAGES | {
     "cnn": "narrow",
     "shift": 0,
     "position_embedding": "rotary",
     "max_seq_len": 16,
-    "dueling": True,
+    "samples_per_insert": 0.5,
     "n_step": 5,
     "learning_rate": 5e-4,
 }
-# Steps that the policy looks ahead. In a short run, a far horizon's errors would drown the differences between actions.
-_SHORT_HORIZON, _LONG_HORIZON = 20, 100
-_LONG_HORIZON_STEPS = 50_000_000
 _COEFFICIENTS: dict[str, dict[str, Any]] = {
     "agent": {"online_coeff": 1, "offline_coeff": 0.1},
     "multitask": {"online_coeff": 0, "offline_coeff": 1},
@@ -194,7 +191,7 @@ def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget, cu
         custom: Whether a user's module reads the observations.
     """
     config = config.fill(subtract_backgrounds=not custom and _suits_subtraction(config, spec))
-    config = config.fill(**_COMMON | _recipe(config, spec, budget))
+    config = config.fill(**_COMMON | _recipe(config, spec))
     config = config.fill(
         **_COEFFICIENTS[config.agent_type],
         **defaults.replay_sizes(config, spec, budget),
@@ -213,14 +210,10 @@ def _suits_subtraction(config: AMAGOConfig, spec: EnvironmentSpec) -> bool:
     return defaults.is_arcade(spec) and has_large_images(spec.observations) and not is_chosen
 
 
-def _recipe(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
+def _recipe(config: AMAGOConfig, spec: EnvironmentSpec) -> dict[str, Any]:
     if not has_large_images(spec.observations):
         return _SMALL_INPUTS
-    if not config.subtract_backgrounds:
-        return _IMAGES
-    steps = budget.horizon(spec)
-    horizon = defaults.interpolate(_SHORT_HORIZON, _LONG_HORIZON, steps=steps, published_steps=_LONG_HORIZON_STEPS)
-    return _ARCADE | {"discount": round(1 - 1 / horizon, 3)}
+    return _ARCADE if config.subtract_backgrounds else _IMAGES
 
 
 def _check(config: AMAGOConfig) -> None:

@@ -102,7 +102,6 @@ class AMAGOLearner(BaseLearner):
                 discounts=discounts,
                 continuous=network.continuous,
                 num_bins=config.num_bins if self._multitask else None,
-                dueling=config.dueling,
             ).to(compute.device)
         self.popart = PopArt(len(discounts)).to(compute.device)
         self.modules |= {"critics": self.critics, "scale": self.popart}
@@ -186,6 +185,10 @@ class AMAGOLearner(BaseLearner):
             metrics["cloning_loss"] = -mean(weights * policy.log_probability(action))
             metrics["cloned_share"] = mean(weights)
             loss = loss + config.offline_coeff * metrics["cloning_loss"]
+
+        if isinstance(policy, Categorical) and config.entropy_coeff:
+            metrics["entropy"] = mean(policy.entropy())
+            loss = loss - config.entropy_coeff * metrics["entropy"]
         return LossOutput(loss, metrics)
 
     def states(self, batch: Batch) -> Tensor:
