@@ -198,12 +198,6 @@ def test_amago_refuses_to_subtract_backgrounds_from_shifted_frames():
         gr.AMAGO(SPECS["atari"], subtract_backgrounds=True, shift=4)
 
 
-@pytest.mark.parametrize(("actions", "preset", "matched"), [(12, None, False), (13, None, True), (59, "fly", False)])
-def test_dmpo_matches_moments_where_actions_have_more_dimensions_than_it_has_samples(actions, preset, matched):
-    spec = environment_spec(VECTOR, specs.BoundedArray((actions,), np.float32, -1, 1))
-    assert gr.DMPO(spec, preset=preset).config.match_moments == matched
-
-
 def test_an_actor_keeps_the_shapes_that_its_earlier_checkpoints_have():
     dmpo = gr.DMPO(SPECS["control"], steps=10_000).config
     assert (dmpo.n_step, dmpo.hidden_sizes, dmpo.critic_sizes) == (5, (256, 256), (256, 256))

@@ -37,23 +37,6 @@ def test_weights_match_rlax(case):
     assert loss.item() == near(case["temperature_loss"], 1e-9)
 
 
-def test_matched_noise_has_a_mean_of_0_and_a_mean_square_of_1():
-    noise = torch.tensor([[1.0, 0.0], [1.0, 2.0], [3.0, 2.0], [3.0, 8.0]]).view(4, 1, 2)
-    expected = np.array([[-1, -1], [-1, -1 / 3], [1, -1 / 3], [1, 5 / 3]])
-    assert mpo.match_moments(noise)[:, 0].numpy() == near(expected)
-
-
-@pytest.mark.parametrize("matched", [False, True])
-def test_samples_of_equal_value_move_the_policy_unless_their_moments_are_matched(matched):
-    learner, _, _ = make_learner(7, 3, **SMALL, match_moments=matched)
-    target = Gaussian(torch.zeros(8, 3), torch.full((8, 3), 0.5))
-    online = Gaussian(*(each.clone().requires_grad_() for each in target))
-    noise, weights = learner.draw_noise(target.mean), torch.full((5, 8), 1 / 5)
-    loss = mpo.fit_loss(online=online, target=target, noise=noise, weights=weights).sum()
-    for gradient in torch.autograd.grad(loss, online):
-        assert (gradient.abs().max() < 1e-5) == matched
-
-
 def test_the_temperature_rises_while_the_weights_are_too_uneven():
     temperature = torch.tensor(1.0, requires_grad=True)
     weights, loss = mpo.mpo_weights(q=torch.tensor([[1.0, 11], [2, 12], [3, 13]]), temperature=temperature, epsilon=0.1)

@@ -18,17 +18,6 @@ class Gaussian(NamedTuple):
     std: Tensor  # [B, D]
 
 
-def match_moments(noise: Tensor) -> Tensor:
-    """Shifts and scales `noise` [N, B, D], so that each set of N numbers has a mean of 0 and a mean square of 1.
-
-    Equally weighted samples then leave the policy where it is, and only their values move it. Plain samples also pull
-    it towards their own mean. That is some sqrt(D / N) stds away, while weights with a KL of 0.1 ask for 0.45.
-    """
-    centred = noise - noise.mean(0)
-    mean_square = centred.square().mean(0)
-    return centred * mean_square.clamp(min=1e-20).rsqrt()
-
-
 def mpo_weights(*, q: Tensor, temperature: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """The E-step: each sample's weight [N, B], and the temperature's loss [].
 

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from greenroom.agents import defaults
 from greenroom.agents.definition import Budget
 from greenroom.agents.settings import ReplaySettings, TorsoSettings
-from greenroom.core.actions import ActionLayout
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Count, Counts, Natural, NonNegative, Positive, Real, setting
 from greenroom.core.specs import EnvironmentSpec, has_large_images
@@ -36,7 +35,6 @@ class DMPOConfig(TorsoSettings, ReplaySettings):
     max_value: Real | None = setting("its highest atom; none follows the rewards", architecture=True)
     n_step: Count = setting("rewards summed before bootstrapping", fixed=True)
     num_samples: Count = setting("actions drawn for each state")
-    match_moments: bool = setting("give each state's samples exactly the policy's mean and std, to lessen their noise")
     target_policy_period: Count = setting("updates between copies to the target policy, which is the one that acts")
     target_critic_period: Count = setting("updates between copies to the target critic and observation network")
     updates_per_round: Count = setting("updates made in a row, from batches that are drawn together")
@@ -68,7 +66,6 @@ _PAPER: dict[str, Any] = {
     "n_step": 5,
     "batch_size": 256,
     "num_samples": 20,
-    "match_moments": False,
     "samples_per_insert": 15,
     "min_replay_size": 10_000,
     "max_replay_size": 4_000_000,
@@ -168,7 +165,6 @@ def with_defaults(config: DMPOConfig, spec: EnvironmentSpec, budget: Budget) -> 
         **defaults.replay_sizes(config, spec, budget),
         demonstration_ratio=0.25 if budget.demonstrations else None,
         critic_sizes=config.hidden_sizes,
-        match_moments=ActionLayout.of(spec.actions).num_continuous > config.num_samples,
         updates_per_round=_updates_per_round(config, spec, budget),
     )
     _check(config)

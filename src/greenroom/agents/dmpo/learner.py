@@ -263,8 +263,7 @@ class DMPOLearner(BaseLearner):
     def draw_noise(self, like: Tensor) -> Tensor:
         """Standard normal noise [N, B, D], for actions `like` these [B, D]."""
         size, num_actions = like.shape
-        noise = self.normal_noise(self.config.num_samples * size, num_actions).view(-1, size, num_actions)
-        return mpo.match_moments(noise) if self.config.match_moments else noise
+        return self.normal_noise(self.config.num_samples * size, num_actions).view(-1, size, num_actions)
 
     def seeded(self) -> contextlib.AbstractContextManager[None]:
         """Takes each round's seed from a generator that checkpoints hold."""
