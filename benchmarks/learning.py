@@ -35,7 +35,8 @@ REPEAT = "--env popgym:popgym-RepeatPreviousEasy-v0 --steps 500000 --stop-at 0.9
 SPARSE = "--steps 1e6 --stop-at 0.6 --eval-episodes 32"
 MAZE = f"--env minigrid:MiniGrid-MultiRoom-N4-S5-v1 {SPARSE}"
 KEY_CORRIDOR = f"--env minigrid:MiniGrid-KeyCorridorS3R2-v0 {SPARSE}"
-LAVA = "--env minigrid:MiniGrid-LavaCrossingS9N2-v0 --steps 1e6 --stop-at 0.85 --eval-episodes 32"
+NEARLY_ALWAYS = "--steps 1e6 --stop-at 0.85 --eval-episodes 32"
+LAVA = f"--env minigrid:MiniGrid-LavaCrossingS9N2-v0 {NEARLY_ALWAYS}"
 DOOR_KEY = f"--env minigrid:MiniGrid-DoorKey-8x8-v0 {SPARSE}"
 DISCO = (
     "agent57 --env greenroom/DiscoMaze-v0 --steps 8e5 --stop-at 0.52 --best-metric coverage --eval-every 25000 "
@@ -91,10 +92,7 @@ TASKS = {
     "d4pg-walker": Task(f"d4pg --env dm_control/walker-walk --steps 250000 {CONTROL}", seeds=1, fresh_episodes=10),
     "td3-walker": Task(f"td3 --env dm_control/walker-walk --steps 250000 {CONTROL}", seeds=1, fresh_episodes=10),
     "agent57-maze": Task(f"agent57 {MAZE}", seeds=3),
-    "agent57-unlock": Task(f"agent57 --env minigrid:MiniGrid-Unlock-v0 {SPARSE}", seeds=1),
-    "agent57-lava": Task(f"agent57 {LAVA}", seeds=1),
-    "agent57-key-corridor": Task(f"agent57 {KEY_CORRIDOR}", seeds=1),
-    "agent57-door-key": Task(f"agent57 {DOOR_KEY}", seeds=1),
+    "agent57-small-door-key": Task(f"agent57 --env minigrid:MiniGrid-DoorKey-6x6-v0 {NEARLY_ALWAYS}", seeds=1),
     "r2d2-maze": Task(f"r2d2 {MAZE} --num-envs 32 --samples-per-insert 4 --discount 0.97", seeds=3),
     "agent57-disco": Task(DISCO, seeds=1),
     "agent57-disco-random-embedding": Task(f"{DISCO} --no-learned-embedding", seeds=1),
@@ -119,6 +117,8 @@ TASKS = {
 # These take from half an hour to hours each, so they run only when they are named.
 PONG = "--env PongNoFrameskip-v4 --steps 2e6"
 FOUR_ON_PONG = "population --size 4 --env PongNoFrameskip-v4"  # a seed draws the same members under every scheme
+BREAKOUT = "dqn --env ALE/Breakout-v5 --steps 300000 --eval-every 50000 --eval-episodes 16 --eval-epsilon 0.02"
+LARGE_NETWORK = "--conv-filters 32 64 64 --conv-kernels 8 4 3 --conv-strides 4 2 1 --hidden-sizes 512"
 FLY = "--env fly/walk_on_ball --action-repeat 5 --discount 0.95 --num-envs 4 --steps 600000"
 FLY_EVALUATION = "--eval-every 5000 --eval-episodes 1"  # every episode starts alike
 LONG_TASKS = {
@@ -128,10 +128,16 @@ LONG_TASKS = {
         fresh_episodes=30,
     ),
     "dqn-sticky-pong": Task("dqn --env ALE/Pong-v5 --steps 1e6 --stop-at 15", seeds=1, fresh_episodes=16),
+    "dqn-breakout": Task(BREAKOUT, seeds=1, fresh_episodes=32),
+    "dqn-breakout-large": Task(f"{BREAKOUT} {LARGE_NETWORK}", seeds=1, fresh_episodes=32),
     "ppo-pong": Task(f"ppo {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
     "impala-pong": Task(f"impala {PONG} --stop-at 15", seeds=1, fresh_episodes=16),
     "r2d2-pong": Task(f"r2d2 {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
     "agent57-pong": Task(f"agent57 {PONG} --stop-at 10", seeds=1, fresh_episodes=16),
+    "agent57-unlock": Task(f"agent57 --env minigrid:MiniGrid-Unlock-v0 {SPARSE}", seeds=1),
+    "agent57-lava": Task(f"agent57 {LAVA}", seeds=1),
+    "agent57-key-corridor": Task(f"agent57 {KEY_CORRIDOR}", seeds=1),
+    "agent57-door-key": Task(f"agent57 {DOOR_KEY}", seeds=1),
     "amago-two-games": Task("amago --env ALE/Boxing-v5 ALE/Breakout-v5 --steps 400000", seeds=1, fresh_episodes=32),
     "abps-pong": Task(f"{FOUR_ON_PONG} --scheme abps --steps 100000", seeds=1, fresh_episodes=16),
     "independent-pong": Task(f"{FOUR_ON_PONG} --scheme independent --steps 400000", seeds=1, fresh_episodes=16),
