@@ -12,7 +12,7 @@ import torch
 from plain_dmpo import PlainDMPO, make_learner, random_batch
 
 from greenroom.core import machine
-from greenroom.networks.matmul import linear
+from greenroom.networks.matmul import bulk_linear
 from greenroom.runtime import device
 
 INPUTS, ACTIONS = 283, 59
@@ -29,7 +29,7 @@ def matmul_rate(dtype):
 
     def rate(side):
         a, b, bias = (torch.randn(shape, dtype=dtype) for shape in ((side, side), (side, side), (side,)))
-        return 2 * side**3 / min(seconds(lambda: linear(a, b, bias)) for _ in range(12))
+        return 2 * side**3 / min(seconds(lambda: bulk_linear(a, b, bias)) for _ in range(12))
 
     return max(map(rate, (512, 1024, 2048)))
 

@@ -38,6 +38,14 @@ FIGURES = {
         Panel("Boxing, one of two games", {"AMAGO": "amago-two-games"}, task="boxing", level=("random", 0.1)),
         Panel("Breakout, the other", {"AMAGO": "amago-two-games"}, task="breakout", level=("random", 1.7)),
     ],
+    "breakout-curves.png": [
+        Panel(
+            "ALE/Breakout-v5",
+            {"DQN": "dqn-breakout", "DQN, Nature network": "dqn-breakout-large"},
+            task="Breakout",
+            with_published=True,
+        )
+    ],
     "control-curves.png": [
         Panel("fly/walk_on_ball", {"SAC": "sac-fly"}, level=("standing still", 166.7), action_repeat=5),
         Panel("Pendulum-v1", {"SAC": "sac-pendulum", "DMPO": "dmpo-pendulum"}),
@@ -49,7 +57,10 @@ FIGURES = {
         ),
         Panel("cheetah-run", {"SAC": "sac-cheetah"}, task="cheetah-run", with_published=True),
     ],
-    "exploration-curves.png": [Panel("MultiRoom-N4-S5-v1", {"Agent57": "agent57-maze"})],
+    "exploration-curves.png": [
+        Panel("MultiRoom-N4-S5-v1", {"Agent57": "agent57-maze"}),
+        Panel("DoorKey-6x6", {"Agent57": "agent57-small-door-key"}),
+    ],
     "population-curves.png": [
         Panel("The best of four on PongNoFrameskip-v4", {"ABPS": "abps-pong", "Independent": "independent-pong"})
     ],

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from greenroom.networks.heads import truncated_normal_linear
-from greenroom.networks.matmul import linear, prefers_onednn
+from greenroom.networks.matmul import bulk_linear, linear, prefers_onednn
 from greenroom.networks.torsos import LayerNormMLP
 
 _CHUNK_NUMBERS = 2**19  # a layer's output for this many stays in a CPU's cache until the next layer reads it
@@ -63,7 +63,7 @@ class Critic(nn.Module):
             hidden = first_layer(chunk)
             for layer in layers:
                 hidden = _elu_(layer(hidden))
-            outputs.append(linear(hidden, self.output.weight, self.output.bias))
+            outputs.append(bulk_linear(hidden, self.output.weight, self.output.bias))
         return torch.cat(outputs).unflatten(0, actions.shape[:2])
 
     def _hidden_layers(self, anchor: Tensor | None) -> list[Callable[[Tensor], Tensor]]:
@@ -72,7 +72,7 @@ class Critic(nn.Module):
         for layer in self.body.rest:
             weight, bias = layer.parameters()
             if anchor is None:
-                layers.append(partial(linear, weight=weight, bias=bias))
+                layers.append(partial(bulk_linear, weight=weight, bias=bias))
             else:
                 anchor_output = linear(anchor, weight, bias)
                 layers.append(partial(_linear_near_anchor, anchor, anchor_output, weight.bfloat16()))

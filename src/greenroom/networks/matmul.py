@@ -14,7 +14,6 @@ from torch import Tensor
 
 # Below this, oneDNN's longer call costs more than it saves. Zen 5 is known by an instruction that Zen 4 lacks.
 _LEAST_PRODUCTS = 2**20 if torch.cpu.get_capabilities().get("avx512_vp2intersect") else 2**23
-_MANY_ROWS = 256
 
 
 @functools.cache
@@ -31,7 +30,7 @@ def may_call_onednn() -> bool:
 
 def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
     """Whether the product of `inputs` [B, I] and `weight` [O, I] is faster in oneDNN."""
-    if not may_call_onednn():
+    if not may_call_onednn() or inputs.ndim != 2:
         return False
     large = inputs.shape[0] * weight.numel() >= _LEAST_PRODUCTS
     return large and prefers_onednn() and inputs.is_cpu and inputs.dtype == torch.float32
@@ -74,9 +73,14 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """A dense layer in the faster library: [B, I] -> [B, O]."""
     if suits_onednn(inputs, weight) and not torch.is_autocast_enabled("cpu"):
         return _in_onednn(inputs, weight, bias)
-    if bias is not None and inputs.is_cpu and not torch.is_grad_enabled() and len(inputs) >= _MANY_ROWS:
-        return F.linear(inputs, weight).add_(bias)  # MKL is faster when it need not add to what is there
     return F.linear(inputs, weight, bias)
+
+
+def bulk_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`linear` for thousands of rows. There MKL is faster if it need not add its product to the bias."""
+    if inputs.is_cpu and inputs.dtype == torch.float32 and not suits_onednn(inputs, weight):
+        return F.linear(inputs, weight).add_(bias)
+    return linear(inputs, weight, bias)
 
 
 def rectified_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -131,7 +131,8 @@ class LayerNormMLP(nn.Module):
         features = linear(features, self.first.weight, self.first.bias)
         features = self.norm.forward(features).tanh()
         for layer in self.rest:
-            features = F.elu(linear(features, *layer.parameters()))
+            assert isinstance(layer, nn.Linear)
+            features = F.elu(linear(features, layer.weight, layer.bias))
         return features
 
 
