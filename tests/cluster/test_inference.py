@@ -376,9 +376,9 @@ class Echo(plain_agent.Policy):
         return {"before": np.zeros((num_streams, 2), np.float32)}
 
     def act(self, state, rows):
-        if Path("order-policy-raise").exists():
+        if Path("policy-raise").exists():
             raise ZeroDivisionError("the policy broke")
-        while Path("order-policy-hang").exists() and not Path("taken").exists():
+        while Path("policy-hang").exists() and not Path("taken").exists():
             Path("taken").touch()
             assert toys.RELEASE.wait(120)
         before = state.memory["before"][rows.stream] * ~rows.first[:, None]
@@ -446,7 +446,7 @@ def test_a_stuck_server_is_replaced_and_its_actors_are_not_unless_they_are_stuck
     try:
         with echoing(actor_timeout=3, stall_seconds=0.5).start() as run:
             go_on(run)
-            Path("order-policy-hang").touch()
+            Path("policy-hang").touch()
             wait_until(lambda: "The inference server on home is being replaced. It sent nothing" in caplog.text)
             go_on(run, 200)
             assert "Actor" not in caplog.text
@@ -461,7 +461,7 @@ def test_a_stuck_server_is_replaced_and_its_actors_are_not_unless_they_are_stuck
 
 
 def test_a_policy_that_always_fails_ends_the_run_with_its_traceback(cluster):
-    Path("order-policy-raise").touch()
+    Path("policy-raise").touch()
     with pytest.raises(gr.RunError, match=r"(?s)The inference server on home failed 3 times.*the policy broke"):
         echoing().start().wait()
 

@@ -150,7 +150,8 @@ def impatient(cluster, monkeypatch):
 )
 def test_a_lost_service_is_named_and_the_run_goes_back_to_its_checkpoint(role, name, layout, fault, cluster, caplog):
     timeout = 1 if fault == "freeze" else 120
-    with program(checkpoint_every=300, actor_timeout=timeout, eval_episodes=0, **layout).start(paused=True) as run:
+    # The limiter holds the actors well short of step 800, so no second checkpoint falls due before the fault.
+    with program(checkpoint_every=400, actor_timeout=timeout, eval_episodes=0, **layout).start(paused=True) as run:
         run.step(100)
         wait_until(lambda: checkpoints("run").numbers())
         run.step(10)
