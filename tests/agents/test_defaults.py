@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 from dm_env import specs
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -196,6 +197,19 @@ def test_amago_reads_whole_frames_if_it_is_told_how(given):
 def test_amago_refuses_to_subtract_backgrounds_from_shifted_frames():
     with pytest.raises(gr.InputError, match="Give shift=0"):
         gr.AMAGO(SPECS["atari"], subtract_backgrounds=True, shift=4)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "cause"),
+    [
+        ("control", {"entropy_coeff": 0.01}, "for discrete actions"),
+        ("control", {"subtract_backgrounds": True}, "needs images"),
+        ("atari", {"subtract_backgrounds": True, "torso": lambda spec: torch.nn.Flatten()}, "no torso of yours"),
+    ],
+)
+def test_amago_refuses_a_setting_that_would_have_no_effect(task, settings, cause):
+    with pytest.raises(gr.InputError, match=cause):
+        gr.AMAGO(SPECS[task], **settings)
 
 
 def test_an_actor_keeps_the_shapes_that_its_earlier_checkpoints_have():

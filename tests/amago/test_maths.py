@@ -127,14 +127,15 @@ def test_each_game_loses_its_own_background():
     torch.testing.assert_close(backgrounds(empty + ball), ball.expand(2, -1, -1, -1))  # less its mean, times 2
 
 
-def test_entropy_keeps_a_gradient_where_the_bounded_probabilities_have_none():
-    assert Categorical(torch.zeros(3), torch.tensor([True, True, False])).entropy().item() == pytest.approx(math.log(2))
-    logits = torch.tensor([8.0, 0.0, 0.0], requires_grad=True)
-    policy = Categorical(logits)
-    (of_probability,) = torch.autograd.grad(policy.probabilities[1], logits, retain_graph=True)
-    (of_entropy,) = torch.autograd.grad(policy.entropy(), logits)
-    assert of_probability.tolist() == [0, 0, 0]
-    assert of_entropy.sign().tolist() == [-1, 1, 1]
+def test_the_entropy_bonus_frees_a_policy_whose_probabilities_are_at_their_bounds():
+    slopes = []
+    for coefficient in (0, 0.5):
+        _, _, learner = build(entropy_coeff=coefficient)
+        bias = learner.network.actor.layers[-1].bias
+        bias.data.view(-1, 3)[:, 0] = 8
+        (slope,) = torch.autograd.grad(learner.loss(batch_of([5, 3])).loss, bias)
+        slopes.append(slope[-3:].sign().tolist())
+    assert slopes == [[0, 0, 0], [1, -1, -1]]
 
 
 def test_the_entropy_bonus_is_taken_from_the_loss():

@@ -136,7 +136,9 @@ def test_each_sampled_action_meets_its_own_observation():
 
 @pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-5), (True, 0.05)])
 @pytest.mark.parametrize("sizes", [(8,), (512, 32, 16)])
-def test_the_fast_pass_over_samples_equals_the_plain_one(sizes, bfloat16, tolerance):
+@pytest.mark.parametrize("amd", [False, True])
+def test_the_fast_pass_over_samples_equals_the_plain_one(sizes, bfloat16, tolerance, amd, monkeypatch):
+    monkeypatch.setattr("greenroom.networks.critics.prefers_onednn", lambda: amd)
     torch.manual_seed(0)
     critic, plain = (Critic(5, 3, sizes, 4, bfloat16=each) for each in (bfloat16, False))
     for parameter in critic.parameters():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from greenroom.networks.heads import truncated_normal_linear
-from greenroom.networks.matmul import bulk_linear, linear, prefers_onednn
+from greenroom.networks.matmul import bulk_linear, linear, may_call_onednn, prefers_onednn
 from greenroom.networks.torsos import LayerNormMLP
 
 _CHUNK_NUMBERS = 2**19  # a layer's output for this many stays in a CPU's cache until the next layer reads it
@@ -91,7 +91,7 @@ def _linear_near_anchor(anchor: Tensor, anchor_output: Tensor, weight: Tensor, i
 
 
 def _tanh_(values: Tensor) -> Tensor:
-    if not (values.is_cpu and prefers_onednn()):
+    if not (values.is_cpu and may_call_onednn() and prefers_onednn()):
         return values.tanh_()
     # tanh(x) is 2 * sigmoid(2x) - 1. Its own kernel is MKL's, which is several times slower on these processors.
     return values.mul_(2).sigmoid_().mul_(2).sub_(1)

@@ -50,11 +50,6 @@ class Categorical:
         """Of a one-hot `action`: [..., A] -> [...]."""
         return (self.probabilities * action).sum(-1).clamp(min=1e-8).log()
 
-    def entropy(self) -> Tensor:
-        """Of the softmax itself, [...]. The bounded probabilities have no gradient once they are at their bounds."""
-        log_probabilities = self.logits.log_softmax(-1)
-        return -(log_probabilities.exp() * log_probabilities).sum(-1)
-
 
 class SquashedGaussian:
     """The tanh of a diagonal Gaussian.

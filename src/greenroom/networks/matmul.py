@@ -69,22 +69,29 @@ def _in_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activ
     return onednn_linear(inputs, weight, bias, activation)
 
 
+def _runs_in_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """Autocast makes its products in bfloat16, and knows only PyTorch's ordinary layer."""
+    return suits_onednn(inputs, weight) and not torch.is_autocast_enabled("cpu")
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A dense layer in the faster library: [B, I] -> [B, O]."""
-    if suits_onednn(inputs, weight) and not torch.is_autocast_enabled("cpu"):
+    if _runs_in_onednn(inputs, weight):
         return _in_onednn(inputs, weight, bias)
     return F.linear(inputs, weight, bias)
 
 
 def bulk_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`linear` for thousands of rows. There MKL is faster if it need not add its product to the bias."""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and not suits_onednn(inputs, weight):
+    if _runs_in_onednn(inputs, weight):
+        return _in_onednn(inputs, weight, bias)
+    if inputs.is_cpu and inputs.dtype == torch.float32:
         return F.linear(inputs, weight).add_(bias)
-    return linear(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
 
 
 def rectified_linear(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A dense layer and its ReLU: [B, I] -> [B, O]."""
-    if suits_onednn(inputs, weight) and not torch.is_autocast_enabled("cpu"):
+    if _runs_in_onednn(inputs, weight):
         return _in_onednn(inputs, weight, bias, "relu")
     return F.linear(inputs, weight, bias).relu_()

@@ -6,9 +6,10 @@ from typing import Any, Literal
 from greenroom.agents import defaults
 from greenroom.agents.definition import Budget
 from greenroom.agents.settings import LearnerSettings
+from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Count, Counts, Fraction, Natural, NonNegative, Numbers, Positive, setting
-from greenroom.core.specs import EnvironmentSpec, has_large_images
+from greenroom.core.specs import EnvironmentSpec, has_large_images, image_layout, is_continuous
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +201,7 @@ def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget, cu
         eval_sampling=defaults.is_arcade(spec),
     )
     _check(config)
+    _check_against_task(config, spec, custom)
     return config
 
 
@@ -234,3 +236,12 @@ def _check(config: AMAGOConfig) -> None:
         )
     if not (config.online_coeff or config.offline_coeff):
         raise InputError("With online_coeff and offline_coeff both 0, the policy would never learn.")
+
+
+def _check_against_task(config: AMAGOConfig, spec: EnvironmentSpec, custom: bool) -> None:
+    """Refuses the settings that would have no effect here."""
+    if config.entropy_coeff and is_continuous(spec.actions):
+        raise InputError("entropy_coeff is for discrete actions, and this task's are continuous.")
+    has_images = any(image_layout(leaf) for leaf in nest.leaves(spec.observations))
+    if config.subtract_backgrounds and (custom or not has_images):
+        raise InputError("subtract_backgrounds needs images that AMAGO's own CNN reads, with no torso of yours.")

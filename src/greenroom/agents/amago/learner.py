@@ -20,6 +20,7 @@ from greenroom.core.rows import Batch
 from greenroom.learning.learner import BaseLearner, LossOutput
 from greenroom.learning.optimizers import OptimizerFactory
 from greenroom.learning.sequences import trim_padding
+from greenroom.losses.policy import entropy
 from greenroom.losses.returns import clip_rewards, n_step_targets
 from greenroom.losses.two_hot import bin_centres, expected_value, two_hot_loss
 from greenroom.networks.compute import Compute
@@ -187,7 +188,8 @@ class AMAGOLearner(BaseLearner):
             loss = loss + config.offline_coeff * metrics["cloning_loss"]
 
         if isinstance(policy, Categorical) and config.entropy_coeff:
-            metrics["entropy"] = mean(policy.entropy())
+            # Of the softmax itself, since the bounded probabilities have no gradient at their bounds.
+            metrics["entropy"] = mean(entropy(policy.logits.log_softmax(-1)))
             loss = loss - config.entropy_coeff * metrics["entropy"]
         return LossOutput(loss, metrics)
 
