@@ -9,6 +9,7 @@ from torch import nn
 from greenroom.core.specs import CategoricalArray, FrameStack
 from greenroom.learning.optimizers import ClippedOptimizer
 from greenroom.networks import matmul
+from greenroom.networks.ensembles import EnsembleLinear
 from greenroom.networks.heads import QHead
 from greenroom.networks.inputs import Inputs
 from greenroom.networks.noisy import NoisyLinear, set_noise
@@ -134,6 +135,20 @@ def test_a_dense_layer_on_onednn_has_pytorchs_outputs_and_gradients(layer, monke
         gradients = torch.autograd.grad(output, given, slope, create_graph=True)
         (of_penalty,) = torch.autograd.grad(gradients[0].square().mean(), given[1])  # as in a gradient penalty
         results.append([output, plain, *gradients, of_penalty])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_an_ensemble_of_one_on_onednn_has_the_batched_products_outputs_and_gradients(monkeypatch):
+    monkeypatch.setattr(matmul, "_LEAST_PRODUCTS", 0)
+    layer, inputs = EnsembleLinear(1, 13, 15), torch.randn(1, 7, 13, requires_grad=True)
+    results, slope = [], torch.randn(1, 7, 15)
+    for onednn in (False, True):
+        monkeypatch.setattr(matmul, "prefers_onednn", lambda onednn=onednn: onednn)
+        output = layer(inputs)
+        assert ("Baddbmm" in output.grad_fn.name()) != onednn
+        output.relu_()  # as the ensembles do
+        results.append([output, *torch.autograd.grad(output, [inputs, *layer.parameters()], slope)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

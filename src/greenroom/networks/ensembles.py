@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from greenroom.networks.heads import truncated_normal_linear
+from greenroom.networks.matmul import linear, suits_onednn
 from greenroom.networks.torsos import LayerNormMLP
 
 _LEAST_BFLOAT16_ROWS = 64  # for fewer, casting the weights costs more than the product saves
@@ -42,6 +43,8 @@ class EnsembleLinear(nn.Module):
         self.bias = nn.Parameter(bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if len(self.weight) == 1 and suits_onednn(inputs[0], self.weight):  # which has no batched product
+            return linear(inputs.squeeze(0), self.weight.squeeze(0).T, self.bias.flatten()).unsqueeze(0)
         if inputs.dtype == self.weight.dtype:
             return torch.baddbmm(self.bias, inputs, self.weight)
         return torch.baddbmm(self.bias.to(inputs.dtype), inputs, self.weight.to(inputs.dtype))
