@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -62,7 +63,7 @@ def steps_of(policy):
 def assert_all_agree(dir, method, **options):
     """Returns the module's last output and the batch's last actions."""
     batched, *singles = (gr.load_policy(dir, **options) for _ in range(1 + ROWS))
-    module = copy.deepcopy(batched.module())  # as a learner copies a user's network
+    module = cloudpickle.loads(cloudpickle.dumps(copy.deepcopy(batched.module())))  # as learners and actors get it
     state = module.initial_state(ROWS) if hasattr(module, "initial_state") else {}
     for observations, reward, first in steps_of(batched):
         for policy in np.array(singles)[first]:

@@ -1,6 +1,7 @@
 """Nests: arrays inside dicts and tuples. Dict entries are always visited in sorted key order."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,13 +43,18 @@ def sorted_keys(mapping: Any) -> list[Any]:
 
 
 def builder(template: Nest) -> Callable[[list[Any]], Nest]:
-    """A function that arranges leaves as `template` does."""
-    return optree.tree_structure(template).unflatten
+    """A function that arranges leaves as `template` does. A network that holds it can be sent to actors."""
+    return partial(optree.tree_unflatten, optree.tree_structure(template))
 
 
 def reader(template: Nest) -> Callable[[Nest], list[Any]]:
     """A function that lists a nest's leaves in the order of `template`, even if it has an OrderedDict in another."""
-    return optree.tree_structure(template).flatten_up_to
+    return partial(_leaves_in_order, optree.tree_structure(template))
+
+
+def _leaves_in_order(structure: optree.PyTreeSpec, nest: Nest) -> list[Any]:
+    """Stands for the structure's own method, which cloudpickle refuses."""
+    return structure.flatten_up_to(nest)
 
 
 def split(tensors: Nest, size: int) -> Iterator[Nest]:
