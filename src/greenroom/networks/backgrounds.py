@@ -31,12 +31,15 @@ class Backgrounds(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """[B, C, H, W] -> the same."""
-        return (frames - self.means[self._nearest(frames)]).mul_(_GAIN)
+        channels_last = self.means.movedim(1, -1)  # as they usually lie in memory, so that whole images are copied
+        backgrounds = channels_last.index_select(0, self._nearest(frames)).movedim(-1, 1)
+        return (frames - backgrounds).mul_(_GAIN)
 
     def _nearest(self, frames: Tensor) -> Tensor:
         """The index [B] of each frame's background."""
-        pixels = frames[:, None, :, ::_STRIDE, ::_STRIDE]
-        differences = (pixels - self.means[:, :, ::_STRIDE, ::_STRIDE]).abs().flatten(2).sum(2)  # [B, K]
+        pixels = frames[:, :, ::_STRIDE, ::_STRIDE].flatten(1)
+        mean_pixels = self.means[:, :, ::_STRIDE, ::_STRIDE].flatten(1)
+        differences = (pixels[:, None] - mean_pixels).abs().sum(2)  # [B, K]
         return differences.masked_fill(self.counts == 0, torch.inf).argmin(1)
 
     @torch.no_grad()
