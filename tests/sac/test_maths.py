@@ -126,6 +126,17 @@ def test_alpha_rises_while_the_entropy_is_below_its_target():
     assert learner.temperature().item() > 0.2001
 
 
+def test_the_late_target_entropy_takes_over_after_its_updates():
+    late = {"late_target_entropy": -2, "late_entropy_updates": 2, "policy_update_period": 1}
+    learner = small("sac", actions=2, n_step=1, initial_alpha=0.2, alpha_learning_rate=0, target_entropy=-1, **late)
+    with_log_probability(learner, at_start=3, at_end=0)
+    slopes = []
+    for _ in range(3):
+        learner.update(window([1], actions=2))
+        slopes.append(learner.temperature.log_alpha.grad.item())
+    assert slopes == pytest.approx([-0.2, -0.2, 0.2])  # an entropy of -3 lies below -2, and above -4
+
+
 def from_sb3(tensors, prefixes, outputs):
     """Stable-Baselines3's weights or gradients, under the names and in the shapes of a `ReluEnsemble`'s."""
     converted = {}
@@ -335,6 +346,8 @@ def test_bfloat16_serves_batches_and_leaves_acting_exact(network_type):
     [
         ("sac", {}, {"target_entropy": 6}, "for each dimension"),
         ("sac", {}, {"target_entropy": -6}, "for each dimension"),
+        ("sac", {}, {"late_target_entropy": -6, "late_entropy_updates": 9}, "late_target_entropy=-6 is for each"),
+        ("sac", {}, {"late_target_entropy": -1}, "Give both"),
         ("sac", {}, {"min_log_std": 2}, "must be below"),
         ("sac", {}, {"target_update_tau": 0}, "would never move"),
         ("sac", {}, {"critic_sizes": ()}, "at least one width"),

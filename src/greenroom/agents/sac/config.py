@@ -6,7 +6,7 @@ from typing import Any
 from greenroom.agents.actor_critic.settings import CLASSIC, ActorCriticSettings, with_shared_defaults
 from greenroom.agents.definition import Budget
 from greenroom.core.errors import InputError
-from greenroom.core.settings import NonNegative, Positive, Real, setting
+from greenroom.core.settings import Count, NonNegative, Positive, Real, setting
 from greenroom.core.specs import EnvironmentSpec
 from greenroom.learning.values import possible_values
 
@@ -19,6 +19,8 @@ class SACConfig(ActorCriticSettings):
 
     min_log_std: Real = setting("the policy's log std lies between this and 2", architecture=True)
     target_entropy: Real = setting("for each dimension of the action; alpha rises while the entropy is below it")
+    late_target_entropy: Real | None = setting("takes its place after late_entropy_updates; none keeps it throughout")
+    late_entropy_updates: Count | None = setting("updates until late_target_entropy holds")
     initial_alpha: Positive = setting("the entropy's weight at the start", fixed=True)
     alpha_learning_rate: NonNegative | None = setting("step size of ln alpha; 0 fixes alpha; none is learning_rate")
 
@@ -76,12 +78,21 @@ def with_defaults(config: SACConfig, spec: EnvironmentSpec, budget: Budget) -> S
     has_bounded_rewards = possible_values(spec, gamma=0, reward_clip=None) is not None
     config = config.fill(**_RECIPE, **_FOR_BOUNDED_REWARDS if has_bounded_rewards else _FOR_OTHER_REWARDS)
     config = config.fill(policy_update_period=2 if budget.horizon(spec) < _FEW_STEPS else 4)
+    config = config.fill(late_target_entropy=None, late_entropy_updates=None)
+    _check(config)
+    return with_shared_defaults(config, spec, budget)
+
+
+def _check(config: SACConfig) -> None:
     if config.min_log_std >= MAX_LOG_STD:
         raise InputError(f"min_log_std={config.min_log_std:g} must be below the greatest log std, {MAX_LOG_STD}.")
     least_entropy = config.min_log_std + _UNIT_GAUSSIAN_ENTROPY  # only a saturated tanh has less
-    if not least_entropy <= config.target_entropy <= _GREATEST_ENTROPY:
-        raise InputError(
-            f"target_entropy={config.target_entropy:g} is for each dimension of the action, and must lie between "
-            f"{least_entropy:.2f} (set by min_log_std) and ln 2. For the usual total of minus the dimensions, give -1."
-        )
-    return with_shared_defaults(config, spec, budget)
+    for name in ("target_entropy", "late_target_entropy"):
+        target = getattr(config, name)
+        if target is not None and not least_entropy <= target <= _GREATEST_ENTROPY:
+            raise InputError(
+                f"{name}={target:g} is for each dimension of the action, and must lie between {least_entropy:.2f} "
+                "(set by min_log_std) and ln 2. For the usual total of minus the dimensions, give -1."
+            )
+    if (config.late_target_entropy is None) != (config.late_entropy_updates is None):
+        raise InputError("Give both late_target_entropy and late_entropy_updates, or neither.")

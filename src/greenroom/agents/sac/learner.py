@@ -76,5 +76,13 @@ class SACLearner(ActorCriticLearner):
         policy_loss = self.loss_of(Proposals(action, q, batch.action, log_probability, alpha.detach()), batch)
 
         entropy = -log_probability.detach().mean()
-        alpha_loss = alpha * (entropy - self.config.target_entropy * self.network.num_actions)
+        alpha_loss = alpha * (entropy - self._target_entropy() * self.network.num_actions)
         return LossOutput(policy_loss + alpha_loss, {"policy_loss": policy_loss, "entropy": entropy, "alpha": alpha})
+
+    def _target_entropy(self) -> Tensor | float:
+        """For one dimension. The late one is chosen by a tensor, so that a recorded graph also changes to it."""
+        config = self.config
+        if config.late_target_entropy is None or config.late_entropy_updates is None:
+            return config.target_entropy
+        is_late = self.updates_tensor >= config.late_entropy_updates
+        return torch.where(is_late, config.late_target_entropy, config.target_entropy)
