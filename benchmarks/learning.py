@@ -119,8 +119,17 @@ PONG = "--env PongNoFrameskip-v4 --steps 2e6"
 FOUR_ON_PONG = "population --size 4 --env PongNoFrameskip-v4"  # a seed draws the same members under every scheme
 BREAKOUT = "dqn --env ALE/Breakout-v5 --steps 300000 --eval-every 50000 --eval-episodes 16 --eval-epsilon 0.02"
 LARGE_NETWORK = "--conv-filters 32 64 64 --conv-kernels 8 4 3 --conv-strides 4 2 1 --hidden-sizes 512"
-FLY = "--env fly/walk_on_ball --action-repeat 5 --discount 0.95 --num-envs 4 --steps 600000"
+FLY = "--env fly/walk_on_ball --action-repeat 5 --discount 0.95 --num-envs 4"
 FLY_EVALUATION = "--eval-every 5000 --eval-episodes 1"  # every episode starts alike
+SAC_ON_FLY = (
+    "--steps 640000 --samples-per-insert 128 --batch-size 256 --policy-update-period 2 --learning-rate-schedule cosine "
+    "--target-entropy -0.3 --late-target-entropy -0.8 --late-entropy-updates 134504"
+)
+DMPO_ON_FLY = (
+    "--steps 600000 --samples-per-insert 64 --normalize-observations --observation-clip 10 --n-step 3 "
+    "--initial-std 0.25 --tanh-mean --critic-network residual --critic-sizes 256 512 --target-critic-period 50 "
+    "--learning-rate 1e-4 --critic-learning-rate 3e-4"
+)
 LONG_TASKS = {
     "dqn-pong": Task(
         "dqn --env PongNoFrameskip-v4 --preset cpu --stop-at 15 --eval-every 20000 --eval-episodes 10",
@@ -141,11 +150,8 @@ LONG_TASKS = {
     "amago-two-games": Task("amago --env ALE/Boxing-v5 ALE/Breakout-v5 --steps 400000", seeds=1, fresh_episodes=32),
     "abps-pong": Task(f"{FOUR_ON_PONG} --scheme abps --steps 100000", seeds=1, fresh_episodes=16),
     "independent-pong": Task(f"{FOUR_ON_PONG} --scheme independent --steps 400000", seeds=1, fresh_episodes=16),
-    "sac-fly": Task(
-        f"sac {FLY} --samples-per-insert 128 --policy-update-period 2 --stop-at 600 {FLY_EVALUATION}",
-        seeds=1,
-        fresh_episodes=1,
-    ),
+    "sac-fly": Task(f"sac {FLY} {SAC_ON_FLY} --stop-at 600 {FLY_EVALUATION}", seeds=1, fresh_episodes=1),
+    "dmpo-fly": Task(f"dmpo {FLY} {DMPO_ON_FLY} --stop-at 400 {FLY_EVALUATION}", seeds=1, fresh_episodes=1),
 }
 ALL_TASKS = TASKS | LONG_TASKS
 HARMLESS_FLAGS = {"--no-video", "--no-curves"}
