@@ -47,7 +47,9 @@ FIGURES = {
         )
     ],
     "control-curves.png": [
-        Panel("fly/walk_on_ball", {"SAC": "sac-fly", "DMPO": "dmpo-fly"}, level=("standing still", 166.7), action_repeat=5),
+        Panel(
+            "fly/walk_on_ball", {"SAC": "sac-fly", "DMPO": "dmpo-fly"}, level=("standing still", 166.7), action_repeat=5
+        ),
         Panel("Pendulum-v1", {"SAC": "sac-pendulum", "DMPO": "dmpo-pendulum"}),
         Panel(
             "walker-walk",
