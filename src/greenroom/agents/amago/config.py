@@ -6,10 +6,9 @@ from typing import Any, Literal
 from greenroom.agents import defaults
 from greenroom.agents.definition import Budget
 from greenroom.agents.settings import LearnerSettings
-from greenroom.core import nest
 from greenroom.core.errors import InputError
 from greenroom.core.settings import Count, Counts, Fraction, Natural, NonNegative, Numbers, Positive, setting
-from greenroom.core.specs import EnvironmentSpec, has_large_images, image_layout, is_continuous
+from greenroom.core.specs import EnvironmentSpec, has_large_images, image_layouts, is_continuous
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +241,5 @@ def _check_against_task(config: AMAGOConfig, spec: EnvironmentSpec, custom: bool
     """Refuses the settings that would have no effect here."""
     if config.entropy_coeff and is_continuous(spec.actions):
         raise InputError("entropy_coeff is for discrete actions, and this task's are continuous.")
-    has_images = any(image_layout(leaf) for leaf in nest.leaves(spec.observations))
-    if config.subtract_backgrounds and (custom or not has_images):
+    if config.subtract_backgrounds and (custom or not image_layouts(spec.observations)):
         raise InputError("subtract_backgrounds needs images that AMAGO's own CNN reads, with no torso of yours.")
