@@ -122,7 +122,8 @@ LARGE_NETWORK = "--conv-filters 32 64 64 --conv-kernels 8 4 3 --conv-strides 4 2
 FLY = "--env fly/walk_on_ball --action-repeat 5 --discount 0.95 --num-envs 4"
 FLY_EVALUATION = "--eval-every 5000 --eval-episodes 1"  # every episode starts alike
 SAC_ON_FLY = (
-    "--steps 640000 --samples-per-insert 128 --batch-size 256 --policy-update-period 2 --learning-rate-schedule cosine "
+    "--steps 850000 --samples-per-insert 128 --batch-size 256 --policy-update-period 2 --max-replay-size 640000 "
+    "--learning-rate-schedule cosine --learning-rate-decay-steps 640000 --learning-rate-floor 0.25 "
     "--target-entropy -0.3 --late-target-entropy -0.8 --late-entropy-updates 134504"
 )
 DMPO_ON_FLY = (
