@@ -148,7 +148,7 @@ LONG_TASKS = {
     "agent57-lava": Task(f"agent57 {LAVA}", seeds=1),
     "agent57-key-corridor": Task(f"agent57 {KEY_CORRIDOR}", seeds=1),
     "agent57-door-key": Task(f"agent57 {DOOR_KEY}", seeds=1),
-    "amago-two-games": Task("amago --env ALE/Boxing-v5 ALE/Breakout-v5 --steps 400000", seeds=1, fresh_episodes=32),
+    "amago-two-games": Task("amago --env ALE/Boxing-v5 ALE/Breakout-v5 --steps 2e6", seeds=1, fresh_episodes=64),
     "abps-pong": Task(f"{FOUR_ON_PONG} --scheme abps --steps 100000", seeds=1, fresh_episodes=16),
     "independent-pong": Task(f"{FOUR_ON_PONG} --scheme independent --steps 400000", seeds=1, fresh_episodes=16),
     "sac-fly": Task(f"sac {FLY} {SAC_ON_FLY} --stop-at 600 {FLY_EVALUATION}", seeds=1, fresh_episodes=1),

@@ -187,11 +187,48 @@ def test_amagos_cnn_follows_the_images(task, preset, cnn):
     assert build("amago", task, 1e5, preset=preset).config.cnn == cnn
 
 
+def amago_on_atari(budget, **given):
+    agent_type = find_agent("amago")
+    return agent_type(SPECS["atari"], agent_type.config_type.pick(given), budget, {}).config
+
+
+@pytest.mark.parametrize(("steps", "discount"), [(10**5, 0.97), (10**7, 0.983), (10**9, 0.99)])
+def test_on_atari_amago_looks_further_ahead_in_a_longer_run(steps, discount):
+    assert amago_on_atari(Budget(steps=steps, num_envs=1)).discount == discount
+
+
+@pytest.mark.parametrize(
+    ("steps", "given", "expected"),
+    [
+        (10**5, {}, ("linear", 0.1)),
+        (None, {}, ("constant", 0)),
+        (10**5, {"learning_rate_schedule": "cosine"}, ("cosine", 0)),
+    ],
+)
+def test_on_atari_amagos_learning_rate_falls_if_the_run_has_an_end(steps, given, expected):
+    config = amago_on_atari(Budget(steps=steps, num_envs=1), **given)
+    assert (config.learning_rate_schedule, config.learning_rate_floor) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "demonstrations", "expected"),
+    [
+        ({}, False, (True, 0, 0.01)),
+        ({}, True, (True, 0.1, 0)),
+        ({"online_coeff": 0}, False, (True, 0.1, 0)),
+        ({"agent_type": "multitask"}, False, (False, 1, 0)),
+    ],
+)
+def test_on_atari_amago_clones_only_where_it_must(given, demonstrations, expected):
+    config = amago_on_atari(Budget(steps=10**5, num_envs=1, demonstrations=demonstrations), **given)
+    assert (config.dueling, config.offline_coeff, config.entropy_coeff) == expected
+
+
 @pytest.mark.parametrize("given", [{"cnn": "nature"}, {"shift": 4}, {"subtract_backgrounds": False}])
 def test_amago_reads_whole_frames_if_it_is_told_how(given):
-    agent_type = find_agent("amago")
-    config = agent_type(SPECS["atari"], agent_type.config_type.pick(given), Budget(steps=10**5, num_envs=1), {}).config
+    config = amago_on_atari(Budget(steps=10**5, num_envs=1), **given)
     assert (config.subtract_backgrounds, config.cnn, config.shift) == (False, "nature", 4)
+    assert (config.dueling, config.discount, config.learning_rate_schedule) == (False, 0.99, "constant")
 
 
 def test_amago_refuses_to_subtract_backgrounds_from_shifted_frames():
@@ -203,6 +240,8 @@ def test_amago_refuses_to_subtract_backgrounds_from_shifted_frames():
     ("task", "settings", "cause"),
     [
         ("control", {"entropy_coeff": 0.01}, "for discrete actions"),
+        ("control", {"dueling": True}, "table of values"),
+        ("vectors", {"dueling": True, "agent_type": "multitask"}, "table of values"),
         ("control", {"subtract_backgrounds": True}, "needs images"),
         ("atari", {"subtract_backgrounds": True, "torso": lambda spec: torch.nn.Flatten()}, "no torso of yours"),
     ],

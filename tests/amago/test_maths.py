@@ -1,5 +1,6 @@
 """AMAGO's parts, against worked numbers and against each other."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -18,6 +19,7 @@ from greenroom.core.specs import ImageLayout, environment_spec
 from greenroom.losses import two_hot
 from greenroom.networks.augmentation import random_shift
 from greenroom.networks.backgrounds import Backgrounds
+from greenroom.networks.critics import CriticEnsemble
 from greenroom.networks.distributions import Categorical, SquashedGaussian
 from greenroom.networks.moments import PopArt, Standardizer
 from greenroom.networks.torsos import leaky_cnn
@@ -125,6 +127,35 @@ def test_each_game_loses_its_own_background():
     backgrounds.take_in(torch.cat([empty, empty + ball]))
     assert backgrounds.counts[:3].tolist() == [2, 2, 0]
     torch.testing.assert_close(backgrounds(empty + ball), ball.expand(2, -1, -1, -1))  # less its mean, times 2
+
+
+def test_a_faint_ball_survives_the_subtraction_in_bfloat16():
+    spec = environment_spec(specs.Array((84, 84, 1), np.uint8), ACTIONS["discrete"])
+    config = gr.AMAGOConfig.pick({"subtract_backgrounds": True})
+    agent = AMAGOAgent(spec, config, Budget(steps=None, num_envs=1), {})
+    frames = torch.full((1, 2, 84, 84, 1), 200, dtype=torch.uint8)
+    frames[0, 1, 40:42, 40:42] = 160
+    changes = []
+    for bfloat16 in (False, True):
+        torch.manual_seed(0)
+        encoder = agent.make_network(dataclasses.replace(CPU, bfloat16=bfloat16)).timesteps
+        encoder.update_backgrounds(frames[:, 0])
+        without_ball, with_ball = encoder(frames, torch.zeros(1, 2, 3), torch.zeros(1, 2))[0]
+        changes.append(with_ball - without_ball)
+    exact, rounded = changes
+    assert 0 < (rounded - exact).norm() < 0.2 * exact.norm()
+
+
+def test_a_dueling_table_is_a_value_plus_centred_advantages_which_start_at_0():
+    discounts = torch.tensor([0.9, 0.99])
+    critics = CriticEnsemble(4, 3, (8,), num_critics=1, discounts=discounts, continuous=False, dueling=True)
+    state, each_action = torch.ones(1, 4), torch.eye(3).view(3, 1, 1, 3).expand(-1, 1, 2, -1)
+    values = critics(state, each_action)[0, :, 0]  # [A, G]
+    assert (values == values[0]).all()
+
+    critics.weights[-1].detach().zero_()
+    critics.biases[-1].detach().copy_(torch.tensor([10.0, 1, 2, 6, 20, 0, 0, 3]))
+    assert critics(state, each_action)[0, :, 0].T.tolist() == [[8, 9, 13], [19, 19, 22]]
 
 
 def test_the_entropy_bonus_frees_a_policy_whose_probabilities_are_at_their_bounds():

@@ -31,7 +31,7 @@ class Backgrounds(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """[B, C, H, W] -> the same."""
-        channels_last = self.means.movedim(1, -1)  # as they usually lie in memory, so that whole images are copied
+        channels_last = self.means.to(frames.dtype).movedim(1, -1)  # as they lie in memory, so whole images are copied
         backgrounds = channels_last.index_select(0, self._nearest(frames)).movedim(-1, 1)
         return (frames - backgrounds).mul_(_GAIN)
 

@@ -133,6 +133,7 @@ class CriticEnsemble(nn.Module):
         discounts: [G].
         continuous: Whether actions are.
         num_bins: If given, each value is this many logits, along a further axis.
+        dueling: Whether a table is a state's value plus each action's advantage (Wang et al. 2016).
     """
 
     horizons: Tensor
@@ -147,14 +148,17 @@ class CriticEnsemble(nn.Module):
         discounts: Tensor,
         continuous: bool,
         num_bins: int | None = None,
+        dueling: bool = False,
     ) -> None:
         super().__init__()
         self._features = features
         self._continuous = continuous
         self._value_shape = () if num_bins is None else (num_bins,)
         self._tabular = not continuous and num_bins is None
+        self._dueling = dueling and self._tabular
         if self._tabular:
-            inputs, outputs = features, len(discounts) * actions
+            columns = 1 + actions if self._dueling else actions
+            inputs, outputs = features, len(discounts) * columns
         else:
             inputs, outputs = features + actions + 1, num_bins or 1
         self.weights = nn.ParameterList()
@@ -162,6 +166,9 @@ class CriticEnsemble(nn.Module):
         for before, after in itertools.pairwise((inputs, *sizes, outputs)):
             self.weights.append(torch.empty(num_critics, before, after).uniform_(-1, 1) / before**0.5)
             self.biases.append(torch.empty(num_critics, 1, after).uniform_(-1, 1) / before**0.5)
+        if self._dueling:  # all actions start equal, so the actor does not settle on the critics' first noise
+            for parameter in (self.weights[-1], self.biases[-1]):
+                parameter.detach().unflatten(2, (len(discounts), -1))[..., 1:] = 0
         if not self._tabular:
             # As one small input among the state's many, the action would be ignored until the policy had settled.
             active_inputs = actions if continuous else 1
@@ -182,7 +189,10 @@ class CriticEnsemble(nn.Module):
             hidden = torch.baddbmm(bias, F.leaky_relu_(hidden), weight)
         if not self._tabular:
             return hidden.view(count, *action.shape[:-1], *self._value_shape)
-        table = hidden.view(count, *[1] * (action.ndim - 3), *action.shape[-3:])
+        table = hidden.view(count, *[1] * (action.ndim - 3), *action.shape[-3:-1], -1)
+        if self._dueling:
+            value, advantages = table[..., :1], table[..., 1:]
+            table = value + advantages - advantages.mean(-1, keepdim=True)
         return (table * action).sum(-1)
 
     def _add_action(self, from_state: Tensor, action: Tensor, weight: Tensor) -> Tensor:

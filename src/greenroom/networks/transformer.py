@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from greenroom.networks.matmul import linear
+
 
 class Transformer(nn.Module):
     """AMAGO's trajectory encoder: a Normformer with sigma-reparametrised matrices. See `networks.trajectories`.
@@ -155,4 +157,5 @@ class SigmaLinear(nn.Linear):
         if self.training and self.iterates:
             self.iterate()
         spectral_norm = self.left @ self.weight @ self.right
-        return F.linear(value, self.weight * (self.gain / spectral_norm), self.bias)
+        weight = self.weight * (self.gain / spectral_norm)
+        return linear(value.flatten(0, -2), weight, self.bias).unflatten(0, value.shape[:-1])

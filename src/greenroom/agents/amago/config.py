@@ -43,6 +43,7 @@ class AMAGOConfig(LearnerSettings):
     discount: Fraction = setting("gamma of the policy that acts")
     extra_discounts: Numbers = setting("further gammas, each with a policy and values of its own", architecture=True)
     num_critics: Count = setting("in the ensemble; each target draws two", architecture=True)
+    dueling: bool = setting("a critic learns a state's value and each action's advantage", architecture=True)
     num_bins: Count = setting("multitask: classes of a value", architecture=True)
     max_value: Positive = setting("multitask: the largest value, after the multiplier", architecture=True)
     n_step: Count = setting("rewards summed before bootstrapping")
@@ -54,6 +55,8 @@ class AMAGOConfig(LearnerSettings):
     entropy_coeff: NonNegative = setting("with discrete actions: weight of a bonus for the policy's entropy")
     critic_coeff: NonNegative = setting("weight of the critics' loss")
     gradient_accumulation: Count = setting("pieces that each batch is learned from in turn, to save memory")
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = setting("how the learning rate falls")
+    learning_rate_floor: Fraction = setting("the share of learning_rate at which it stops falling")
     warmup_updates: Natural = setting("updates over which the learning rate rises from 0")
     weight_decay: NonNegative = setting("decoupled, as in AdamW")
 
@@ -123,6 +126,7 @@ _COMMON: dict[str, Any] = {
     "discount": 0.99,
     "extra_discounts": (0.9,),
     "num_critics": 4,
+    "dueling": False,
     "num_bins": 64,
     "max_value": 100_000,
     "n_step": 1,
@@ -133,6 +137,8 @@ _COMMON: dict[str, Any] = {
     "entropy_coeff": 0,
     "critic_coeff": 10,
     "learning_rate": 3e-4,  # at 1e-3, attention can lose sight of an early cue before any reward depends on it
+    "learning_rate_schedule": "constant",
+    "learning_rate_floor": 0,
     "gradient_accumulation": 1,
     "warmup_updates": 50,
     "weight_decay": 1e-3,
@@ -171,10 +177,13 @@ _ARCADE: dict[str, Any] = _IMAGES | {
     "shift": 0,
     "position_embedding": "rotary",
     "max_seq_len": 16,
-    "samples_per_insert": 0.5,
+    "batch_size": 16,
     "n_step": 5,
     "learning_rate": 5e-4,
 }
+# Steps that the policy looks ahead. In a short run, a far horizon's errors would drown the differences between actions.
+_SHORT_HORIZON, _LONG_HORIZON = 33, 100
+_LONG_HORIZON_STEPS = 50_000_000
 _COEFFICIENTS: dict[str, dict[str, Any]] = {
     "agent": {"online_coeff": 1, "offline_coeff": 0.1},
     "multitask": {"online_coeff": 0, "offline_coeff": 1},
@@ -191,7 +200,7 @@ def with_defaults(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget, cu
         custom: Whether a user's module reads the observations.
     """
     config = config.fill(subtract_backgrounds=not custom and _suits_subtraction(config, spec))
-    config = config.fill(**_COMMON | _recipe(config, spec))
+    config = config.fill(**_COMMON | _recipe(config, spec, budget))
     config = config.fill(
         **_COEFFICIENTS[config.agent_type],
         **defaults.replay_sizes(config, spec, budget),
@@ -211,10 +220,31 @@ def _suits_subtraction(config: AMAGOConfig, spec: EnvironmentSpec) -> bool:
     return defaults.is_arcade(spec) and has_large_images(spec.observations) and not is_chosen
 
 
-def _recipe(config: AMAGOConfig, spec: EnvironmentSpec) -> dict[str, Any]:
+def _recipe(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
     if not has_large_images(spec.observations):
         return _SMALL_INPUTS
-    return _ARCADE if config.subtract_backgrounds else _IMAGES
+    if not config.subtract_backgrounds:
+        return _IMAGES
+    return _ARCADE | _against_noise(config, spec, budget)
+
+
+def _against_noise(config: AMAGOConfig, spec: EnvironmentSpec, budget: Budget) -> dict[str, Any]:
+    """Defaults for arcade games, where one action changes the return by less than the critics' errors do."""
+    steps = budget.horizon(spec)
+    horizon = defaults.interpolate(_SHORT_HORIZON, _LONG_HORIZON, steps=steps, published_steps=_LONG_HORIZON_STEPS)
+    values: dict[str, Any] = {"discount": round(1 - 1 / horizon, 3)}
+    given = config.given()
+    has_end = budget.steps or budget.updates
+    if has_end and "learning_rate_schedule" not in given:
+        values |= {"learning_rate_schedule": "linear", "learning_rate_floor": 0.1}
+
+    has_tables = given.get("agent_type", "agent") == "agent" and not is_continuous(spec.actions)
+    if has_tables:
+        values["dueling"] = True
+    needs_cloning = given.get("online_coeff") == 0 or budget.demonstrations or budget.dataset
+    if has_tables and not needs_cloning:  # its filter would clone an action for an advantage of any size, noise too
+        values |= {"offline_coeff": 0, "entropy_coeff": 0.01}
+    return values
 
 
 def _check(config: AMAGOConfig) -> None:
@@ -241,5 +271,7 @@ def _check_against_task(config: AMAGOConfig, spec: EnvironmentSpec, custom: bool
     """Refuses the settings that would have no effect here."""
     if config.entropy_coeff and is_continuous(spec.actions):
         raise InputError("entropy_coeff is for discrete actions, and this task's are continuous.")
+    if config.dueling and (config.agent_type == "multitask" or is_continuous(spec.actions)):
+        raise InputError("dueling needs a table of values, which only agent_type=agent has, with discrete actions.")
     if config.subtract_backgrounds and (custom or not image_layouts(spec.observations)):
         raise InputError("subtract_backgrounds needs images that AMAGO's own CNN reads, with no torso of yours.")

@@ -103,6 +103,7 @@ class AMAGOLearner(BaseLearner):
                 discounts=discounts,
                 continuous=network.continuous,
                 num_bins=config.num_bins if self._multitask else None,
+                dueling=config.dueling,
             ).to(compute.device)
         self.popart = PopArt(len(discounts)).to(compute.device)
         self.modules |= {"critics": self.critics, "scale": self.popart}

@@ -135,6 +135,8 @@ class TimestepEncoder(nn.Module):
             self.cnns.extend(leaky_cnn(config.cnn, layout) for layout in layouts)
             if config.subtract_backgrounds:
                 self.backgrounds.extend(Backgrounds(layout) for layout in layouts)
+                if bfloat16:
+                    self.inputs.use_bfloat16()
         else:
             probe(self.torso, self.inputs, "torso")
         self._has_torso = self.torso is not None or bool(self.cnns)
@@ -169,7 +171,7 @@ class TimestepEncoder(nn.Module):
         if self._has_torso:
             if valid is not None and config.shift:
                 encoded = self._shift_images(encoded, size, length)
-            vector = torch.cat([self.seen(self._torso_features(encoded)), self.beside(symlog(vector))], 1)
+            vector = torch.cat([self._see(encoded), self.beside(symlog(vector))], 1)
         elif self.scale is not None:
             if valid is not None and self.updates_scale:
                 self.scale.update(vector, valid.flatten())
@@ -205,6 +207,12 @@ class TimestepEncoder(nn.Module):
                 parts.append(leaf.reshape(len(leaf), -1))
         return torch.cat([*parts, feedback], 1)
 
+    def _see(self, encoded: Nest) -> Tensor:
+        """The torso's features, reduced to `token_size`."""
+        features = self._torso_features(encoded)
+        with torch.autocast(features.device.type, torch.bfloat16, enabled=self._bfloat16 and self.torso is None):
+            return self.seen(features).float()
+
     def _torso_features(self, encoded: Nest) -> Tensor:
         if self.torso is not None:
             return self.torso(nest.apply(torch.clone, encoded)).flatten(1)
@@ -213,7 +221,7 @@ class TimestepEncoder(nn.Module):
             images = [backgrounds(image) for backgrounds, image in zip(self.backgrounds, images, strict=True)]
         with torch.autocast(images[0].device.type, torch.bfloat16, enabled=self._bfloat16):
             maps = [cnn(image) for cnn, image in zip(self.cnns, images, strict=True)]
-        return torch.cat([flatten_image(feature_map) for feature_map in maps], 1).float()
+        return torch.cat([flatten_image(feature_map) for feature_map in maps], 1)
 
     def _images(self, encoded: Nest) -> list[Tensor]:
         """Each CNN's input, with pixels from -1 to 1."""
